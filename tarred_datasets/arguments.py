@@ -1,0 +1,35 @@
+"""Checks of arguments, so that every wrong one is reported alike: name, rule, actual value."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+
+def whole(name: str, value: object, least: int | None = 0) -> int:
+    """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and (least is None or int(value) >= least):
+        return int(value)
+    rule = "a whole number" if least is None else f"a whole number of at least {least}"
+    raise ValueError(f"{name} must be {rule}, got {value!r}")
+
+
+def positive(name: str, value: object) -> float:
+    """Return `value` as a float, or raise unless it is finite and above zero."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
+        return float(value)
+    raise ValueError(f"{name} must be a number above 0, got {value!r}")
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value`, or raise unless it is among `choices`."""
+    if isinstance(value, str) and value in choices:
+        return value
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def rank_in(name: str, rank: object, world_size: int) -> int:
+    """Return `rank`, or raise unless a world of that size has it."""
+    checked = whole(name, rank)
+    if checked >= world_size:
+        raise ValueError(f"{name} must be below the world size {world_size}, got {checked}")
+    return checked

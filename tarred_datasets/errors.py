@@ -1,0 +1,25 @@
+"""The errors that bad data or a bad set-up raise. A wrong argument is a plain `ValueError`."""
+
+
+class TarredError(Exception):
+    """Base of every error of this package. The message names the file, the place and the remedy."""
+
+
+class ManifestError(TarredError, ValueError, RuntimeError):
+    """A manifest cannot be read, or one of its lines cannot be used."""
+
+
+class ShardError(TarredError):
+    """A shard is missing, cut, damaged or changed, or lacks a member that the manifest lists."""
+
+
+class DecodeError(TarredError, ValueError, RuntimeError):
+    """A member was read, but its bytes do not give a sample."""
+
+
+class StateError(TarredError):
+    """A stored loader state does not fit this loader."""
+
+
+class ConfigError(TarredError, ValueError):
+    """The settings, taken together with the data, cannot give a loader."""

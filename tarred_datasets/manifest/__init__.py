@@ -1,0 +1,1 @@
+"""Manifest lines to columns, and their join with shards."""

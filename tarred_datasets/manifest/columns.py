@@ -1,0 +1,126 @@
+"""Records to Arrow columns and back. A column whose values differ in type is stored as their JSON."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from tarred_datasets.manifest.lines import ParseFunc, Record, read_utf8, records
+
+Column = Callable[[int], Any]
+
+MIXED = pa.large_binary()  # JSON has no bytes, so this type is free to mark such columns.
+
+_BLOCK_BYTES = 4 << 20
+_BLOCK_RECORDS = 50_000
+_PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+
+
+def parse(path: str, parse_func: ParseFunc | None = None) -> pa.Table:
+    """Read one file of JSON lines: with pyarrow if it can, else line by line."""
+    if parse_func is None and (table := _parse_quickly(read_utf8(path))) is not None:
+        return table
+    stream = (record for _, record in records(path, parse_func))
+    blocks = iter(lambda: list(islice(stream, _BLOCK_RECORDS)), [])
+    return concatenate([_from_records(block) for block in blocks])
+
+
+def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
+    """Stack tables whose columns may differ in presence and type."""
+    columns = {}
+    for name in dict.fromkeys(name for table in tables for name in table.column_names):
+        parts = [table[name] if name in table.column_names else pa.nulls(len(table)) for table in tables]
+        types = {part.type for part in parts} - {pa.null()}
+        if types == {pa.int64(), pa.float64()}:
+            types = {pa.float64()}
+        if len(types) > 1:
+            columns[name] = pa.chunked_array([_as_json(values(part)) for part in parts])
+        elif types:
+            (kind,) = types
+            parts = [
+                pa.nulls(len(part), kind) if part.type == pa.null() else part.cast(kind, safe=False) for part in parts
+            ]
+            columns[name] = pa.chunked_array([chunk for p in parts for chunk in getattr(p, "chunks", [p])], kind)
+        else:
+            columns[name] = pa.nulls(sum(map(len, parts)))
+    return pa.table(columns)
+
+
+def values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+    """The column as Python objects, None where a line has none."""
+    items: list[Any] = column.to_pylist()
+    return [item and json.loads(item) for item in items] if column.type == MIXED else items
+
+
+def accessor(table: pa.Table, name: str) -> Column:
+    """Return a quick function from a row to its value. The table must be in one chunk."""
+    if name not in table.column_names or table[name].null_count == len(table):
+        return lambda row: None
+    array = table[name].chunk(0)
+    if array.type == MIXED:
+        return lambda row: json.loads(array[row].as_py() or "null")
+    if array.type == pa.large_string() and not array.null_count:
+        _, offsets, data = array.buffers()
+        ends, text = memoryview(np.frombuffer(offsets, np.int64)[array.offset :].data), memoryview(data or b"")
+        return lambda row: str(text[ends[row] : ends[row + 1]], "utf-8")
+    if array.type in (pa.float64(), pa.int64()) and not array.null_count:
+        item: Column = array.to_numpy().item
+        return item
+    return lambda row: array[row].as_py()
+
+
+def _parse_quickly(data: bytes) -> pa.Table | None:
+    def read(schema: pa.Schema | None) -> pa.Table:
+        return pyarrow.json.read_json(
+            pa.BufferReader(data),
+            pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES),
+            pyarrow.json.ParseOptions(explicit_schema=schema),
+        )
+
+    try:
+        table = read(None)
+        # pyarrow takes text such as "2020-01-01" for a time.
+        schema = pa.schema([field.with_type(_without_times(field.type)) for field in table.schema])
+        if schema != table.schema:
+            table = read(schema)
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    return table.cast(pa.schema([f.with_type(pa.large_string()) if f.type == pa.string() else f for f in schema]))
+
+
+def _without_times(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_without_times(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _from_records(block: list[Record]) -> pa.Table:
+    names = dict.fromkeys(name for record in block for name in record) or {"": None}
+    return pa.table({str(name): _from_values([record.get(name) for record in block]) for name in names})
+
+
+def _from_values(items: list[Any]) -> pa.Array:
+    types = set(map(type, items)) - {type(None)}
+    if not types:
+        return pa.nulls(len(items))
+    kind = pa.float64() if types == {int, float} else _PLAIN.get(types.pop()) if len(types) == 1 else None
+    try:
+        return _as_json(items) if kind is None else pa.array(items, kind)
+    except (OverflowError, pa.ArrowInvalid):
+        return _as_json(items)
+
+
+def _as_json(items: Iterable[Any]) -> pa.Array:
+    return pa.array([None if item is None else json.dumps(item, default=_plain).encode() for item in items], MIXED)
+
+
+def _plain(value: object) -> object:
+    """What a parse function may return beyond JSON: NumPy values, tensors and paths."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,112 @@
+"""Which shard holds each manifest line: from `shard_id` where that settles it, else from the members' names."""
+
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.manifest.audio import AudioManifest
+from tarred_datasets.manifest.matching import Matcher
+from tarred_datasets.shards.cache import Cache
+from tarred_datasets.shards.files import File
+from tarred_datasets.shards.index import index_of, indexes_of
+
+# In place of a shard's position:
+NOT_GIVEN = -1  # The line's `shard_id` names a tar that is not among ours.
+ABSENT = -2
+AMBIGUOUS = -3
+
+_LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
+_SUFFIXES = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$", re.IGNORECASE)
+
+
+def shard_number(location: str) -> int | None:
+    """The last number in a tar's base name, without its suffixes."""
+    match = _LAST_NUMBER.search(_SUFFIXES.sub("", os.path.basename(location)))
+    return int(match[1]) if match else None
+
+
+class Layout:
+    """`shard[line]` is the position of the line's shard, or one of the codes above."""
+
+    def __init__(self, manifest: AudioManifest, shards: Sequence[File], cache: Cache) -> None:
+        self._manifest = manifest
+        self._shards = shards
+        self._cache = cache
+        self._numbers = [shard_number(shard.location) for shard in shards]
+        self._scopes = _scopes(manifest.files, shards)
+        shard = self._from_shard_ids()
+        self.by_name = shard is None
+        if shard is None:
+            key = [manifest.files, shards]
+            table = cache.table("join", key, self._from_names).table if manifest.cacheable else self._from_names()
+            shard = table["shard"].to_numpy()
+        self.shard: NDArray[np.int32] = shard
+
+    def ambiguity(self, line: int) -> ShardError:
+        """The error for a line marked `AMBIGUOUS`."""
+        path = self._manifest.field["audio_filepath"](line)
+        holders = [s.location for s in self._shards if Matcher(index_of(s, self._cache).names).candidates(path)]
+        return ShardError(
+            f"{self._manifest.place(line)}: {path!r} is ambiguous: it matches members of {' and '.join(holders[:3])}. "
+            "Give the line a shard_id or the member's full name, or pack the data again."
+        )
+
+    def _from_shard_ids(self) -> NDArray[np.int32] | None:
+        ids, bounds = self._manifest.numbers("shard_id"), self._manifest.bounds
+        if None in self._numbers or np.isnan(ids).any():
+            return None
+        shard = np.empty(len(ids), np.int32)
+        lookups: dict[int, tuple[NDArray[np.float64], NDArray[np.int32]]] = {}
+        for scope, start, stop in zip(self._scopes, bounds, bounds[1:], strict=False):
+            if id(scope) not in lookups:
+                numbers, first = np.unique(np.array([self._numbers[at] for at in scope], float), return_index=True)
+                if len(numbers) < len(scope):
+                    return None
+                lookups[id(scope)] = numbers, np.array(scope, np.int32)[first]
+            numbers, positions = lookups[id(scope)]
+            nearest = np.searchsorted(numbers[:-1], ids[start:stop])
+            shard[start:stop] = np.where(numbers[nearest] == ids[start:stop], positions[nearest], NOT_GIVEN)
+        # A tar that no line names may have been renamed. If lines are left over too, only names can tell.
+        named = np.zeros(len(self._shards) + 1, bool)
+        named[shard] = True
+        return None if named[NOT_GIVEN] and not named[:-1].all() else shard
+
+    def _from_names(self) -> pa.Table:
+        indexes = indexes_of(self._shards, self._cache)
+        holder = np.repeat(np.arange(len(indexes)), [len(index.names) for index in indexes]).item
+        matcher = Matcher([name for index in indexes for name in index.names])
+        del indexes
+        manifest, bounds = self._manifest, self._manifest.bounds
+        path, shard_id = manifest.field["audio_filepath"], manifest.numbers("shard_id").item
+        shard = np.empty(len(manifest), np.int32)
+        scopes = {id(scope): (set(scope), {self._numbers[at] for at in scope}) for scope in self._scopes}
+        paired = len(manifest.files) == len(self._shards)
+        for file, scope in enumerate(self._scopes):
+            own, numbers = scopes[id(scope)]
+            for line in range(bounds[file], bounds[file + 1]):
+                found, named = {holder(at) for at in matcher.candidates(path(line))}, shard_id(line)
+                if len(found) > 1:
+                    found = found & own or found
+                    found = {at for at in found if self._numbers[at] == named} or found
+                    found = {file} if paired and file in found else found
+                if found:
+                    shard[line] = found.pop() if len(found) == 1 else AMBIGUOUS
+                else:
+                    shard[line] = NOT_GIVEN if named >= 0 and numbers.isdisjoint((named, None)) else ABSENT
+        return pa.table({"shard": shard})
+
+
+def _scopes(manifests: Sequence[File], shards: Sequence[File]) -> list[list[int]]:
+    """For each manifest, the shards that its `shard_id`s count among: those beside it, if all files pair up so."""
+    homes = [os.path.dirname(file.location).removesuffix("/sharded_manifests") for file in manifests]
+    beside: dict[str, list[int]] = {}
+    for at, shard in enumerate(shards):
+        beside.setdefault(os.path.dirname(shard.location), []).append(at)
+    if set(homes) == set(beside):
+        return [beside[home] for home in homes]
+    return [list(range(len(shards)))] * len(manifests)

@@ -1,0 +1,118 @@
+"""A manifest as text: its encoding, its lines, and their JSON."""
+
+import array
+import codecs
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tarred_datasets.errors import ManifestError
+
+Record = dict[str, Any]
+ParseFunc = Callable[[str, str], Record | None]
+
+_SHOWN_FAULTS = 5
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+
+def read_utf8(path: str) -> bytes:
+    """Return the file as UTF-8 without a byte-order mark, whether it is gzipped or in UTF-16 or UTF-32."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+        if encoding is None and b"\0" in data[:2]:
+            encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+        return data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise ManifestError(f"{path} cannot be read: {error}. Check the file, or save it again as UTF-8.") from error
+
+
+def records(path: str, parse_func: ParseFunc | None = None) -> Iterator[tuple[int, Record]]:
+    """Yield each line's number and object. Malformed lines are gathered and raised together at the end."""
+    faults = []
+    for number, raw in _lines(read_utf8(path)):
+        try:
+            line = raw.decode()
+            record = _parse(line) if parse_func is None else _parse_with(parse_func, line, path)
+        except UnicodeDecodeError as error:
+            faults.append(f"line {number}: byte {error.start + 1} is not UTF-8")
+        except json.JSONDecodeError as error:
+            faults.append(f"line {number}: {error.msg} (column {error.colno})")
+        except Exception as error:  # The user's function may raise anything.
+            faults.append(f"line {number}: {type(error).__name__}: {error}")
+        else:
+            yield number, record
+    if faults:
+        raise ManifestError(
+            f"{path} has {len(faults)} malformed line(s): {'; '.join(faults[:_SHOWN_FAULTS])}"
+            f"{'; ...' if len(faults) > _SHOWN_FAULTS else ''}. Each line must be one JSON object, in UTF-8."
+        )
+
+
+def line_numbers(path: str) -> Sequence[int]:
+    """The number of each line that holds a record; none if the file has gone. Only messages need them."""
+    try:
+        return array.array("q", (number for number, _ in _lines(read_utf8(path))))
+    except ManifestError:
+        return ()
+
+
+def _parse(line: str) -> Record:
+    record = json.loads(line, strict=False)
+    if not isinstance(record, dict):
+        raise TypeError(f"expected an object, found {type(record).__name__}")
+    if "\\ud" in line or "\\uD" in line:
+        json.dumps(record, ensure_ascii=False).encode()  # Half of a surrogate pair is not text.
+    return record
+
+
+def _parse_with(parse_func: ParseFunc, line: str, path: str) -> Record:
+    """Rename the function's keys to a manifest's, and keep what the raw line says of its shard."""
+    parsed = parse_func(line + "\n", path)
+    if parsed is None:
+        return {"audio_filepath": "", "duration": None, "_skipme": True}
+    try:
+        kept = {key: value for key, value in _parse(line).items() if key in ("shard_id", "_skipme")}
+    except (ValueError, TypeError):
+        kept = {}
+    names = {"audio_file": "audio_filename", "orig_sr": "orig_sample_rate"}
+    return kept | dict(parsed) | {new: parsed[old] for old, new in names.items() if old in parsed}
+
+
+def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+    # Split as bytes: `str.splitlines` would also break at U+2028 or a form feed inside a sentence.
+    if _ARRAY.match(data) and (items := _array_items(data)) is not None:
+        yield from items
+        return
+    for number, line in enumerate(data.splitlines(), 1):
+        line = line.removeprefix(codecs.BOM_UTF8)  # `cat` leaves each part's mark in place.
+        if line.strip():
+            yield number, line
+
+
+def _array_items(data: bytes) -> list[tuple[int, bytes]] | None:
+    """The items of a file that is one JSON array, as if each were a line."""
+    items, decoder = [], json.JSONDecoder(strict=False)
+    try:
+        text = data.decode()
+        at, counted, number = text.index("[") + 1, 0, 1
+        while (gap := _BETWEEN_ITEMS.match(text, at)) and text[gap.end()] != "]":
+            number += text.count("\n", counted, gap.end())
+            counted, at = gap.end(), decoder.raw_decode(text, gap.end())[1]
+            items.append((number, text[counted:at].encode()))
+    except (ValueError, IndexError, RecursionError):
+        return None
+    return None if text[at:].strip(", \t\r\n") != "]" else items

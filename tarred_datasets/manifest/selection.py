@@ -1,0 +1,71 @@
+"""The lines that pass a dataset's filters, and a count of the rest by reason."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tarred_datasets import arguments
+from tarred_datasets.manifest.audio import AudioManifest, file_id
+
+Entry = TypeVar("Entry")
+
+
+class Selection(Sequence[Entry]):
+    """A read-only sequence over the kept lines. An entry is built when it is asked for."""
+
+    def __init__(
+        self,
+        manifest: AudioManifest,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        max_utts: int | None = None,
+        sort_by_duration: bool = False,
+    ) -> None:
+        self.manifest = manifest
+        durations = manifest.numbers("duration")
+        drops = {}
+        if "_skipme" in manifest.table.column_names:
+            drops["_skipme"] = manifest.table["_skipme"].fill_null(False).to_numpy()
+        if min_duration is not None:
+            drops["min_duration"] = durations < min_duration
+        if max_duration is not None:
+            drops["max_duration"] = durations > max_duration
+
+        keep = np.ones(len(manifest), bool)
+        counts = {}
+        for reason, dropped in drops.items():
+            counts[reason] = int(np.count_nonzero(keep & dropped))
+            keep &= ~dropped
+        lines = np.arange(len(manifest), dtype=np.int32)[keep]
+        if max_utts and arguments.whole("max_utts", max_utts) < len(lines):
+            counts["max_utts"], lines = len(lines) - max_utts, lines[:max_utts]
+        if sort_by_duration:
+            lines = lines[np.argsort(durations[lines], kind="stable")]
+        self.lines: NDArray[np.int32] = lines
+        self.filtered = {reason: count for reason, count in counts.items() if count}
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @overload
+    def __getitem__(self, index: int) -> Entry: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Entry]: ...
+    def __getitem__(self, index: int | slice) -> Entry | list[Entry]:
+        if isinstance(index, slice):
+            return [self._entry(line) for line in self.lines[index].tolist()]
+        return self._entry(int(self.lines[index]))
+
+    def _entry(self, line: int) -> Entry:
+        raise NotImplementedError
+
+    @cached_property
+    def indices_by_file_id(self) -> dict[str, list[int]]:
+        path, found = self.manifest.field["audio_filepath"], defaultdict(list)
+        for index, line in enumerate(self.lines.tolist()):
+            found[file_id(path(line))].append(index)
+        return dict(found)

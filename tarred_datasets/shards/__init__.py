@@ -1,0 +1,1 @@
+"""Where bytes live: path patterns, files, tar indexes and the cache."""
