@@ -1,0 +1,1 @@
+"""Encoded audio to float32 samples."""

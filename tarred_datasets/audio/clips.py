@@ -1,0 +1,84 @@
+"""The steps from a member to a clip: decode a part, choose channels, resample, trim."""
+
+import math
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+import soxr
+
+from tarred_datasets import arguments
+from tarred_datasets.audio.decode import MAX_VALUES, decode
+from tarred_datasets.errors import DecodeError
+from tarred_datasets.reader.arrays import Array, Deferred, realise
+from tarred_datasets.shards.files import Member
+
+Channels: TypeAlias = str | int | tuple[int, ...] | None
+
+_TRIM_FRAME, _TRIM_HOP, _TRIM_DB, _TRIM_FLOOR = 2048, 512, 60, 1e-5
+
+
+def read_clip(
+    member: Member, offset: float, duration: float, rate: int, channels: Channels = "average", trim: bool = False
+) -> Deferred | Array:
+    """Return float32 samples at `rate`. Mono audio that needs no work stays deferred."""
+    samples, own_rate = decode(member, offset, duration)
+    if len(samples.shape) > 1 or channels not in ("average", None, 0):
+        samples = _choose(realise(samples, np.float32), channels, member)
+    if own_rate != rate:
+        if len(samples) * rate > MAX_VALUES * own_rate:
+            raise DecodeError(f"{member} claims a rate of {own_rate} Hz, too low for its length. Replace the clip.")
+        samples = resample(realise(samples, np.float32), own_rate, rate)
+    return trim_silence(realise(samples, np.float32)) if trim else samples
+
+
+def as_channels(selector: object) -> Channels:
+    """Check a channel selector: None, "average", an index, or a list of indices."""
+    if selector is None or (isinstance(selector, str) and selector == "average"):
+        return selector
+    items = selector if isinstance(selector, Iterable) and not isinstance(selector, str) else [selector]
+    indices = tuple(arguments.whole('a channel_selector other than None or "average"', item) for item in items)
+    if not indices:
+        raise ValueError("channel_selector must name at least one channel, got an empty list")
+    return indices[0] if len(indices) == 1 else indices
+
+
+def resample(samples: Array, source: float, target: float) -> Array:
+    """soxr at high quality, to exactly ceil(n * target / source) frames."""
+    frames = math.ceil(len(samples) * (target / source))
+    out: Array = soxr.resample(samples, source, target, quality="HQ")[:frames]
+    return (
+        out if len(out) == frames else np.concatenate([out, np.zeros((frames - len(out), *out.shape[1:]), out.dtype)])
+    )
+
+
+def trim_silence(samples: Array) -> Array:
+    """Cut the frames at both ends that are more than 60 dB under the loudest."""
+    count, per_frame = len(samples), _TRIM_FRAME // _TRIM_HOP
+    frames = 1 + count // _TRIM_HOP
+    padded = np.zeros(((frames + per_frame - 1) * _TRIM_HOP, samples[0].size), np.float32)
+    padded[_TRIM_FRAME // 2 :][:count] = samples.reshape(count, -1)
+    hops = padded.reshape(-1, _TRIM_HOP, padded.shape[1])
+    energy = np.einsum("hsc,hsc->hc", hops, hops).astype(np.float64)
+    power = np.sum([energy[at : at + frames] for at in range(per_frame)], axis=0).max(axis=1) / _TRIM_FRAME
+    power = np.maximum(power, _TRIM_FLOOR**2)
+    loud = np.flatnonzero(power > power.max() * 10 ** (-_TRIM_DB / 10))
+    return samples[loud[0] * _TRIM_HOP : (loud[-1] + 1) * _TRIM_HOP] if len(loud) else samples
+
+
+def _choose(samples: Array, channels: Channels, member: Member) -> Array:
+    frames = samples.reshape(len(samples), -1)
+    if channels is None:
+        return samples
+    if isinstance(channels, str):
+        # Adding columns is many times faster than a mean over so short an axis, and gives the same floats.
+        total: Array = frames[:, 0].copy()
+        for channel in range(1, frames.shape[1]):
+            total += frames[:, channel]
+        total /= np.float32(frames.shape[1])
+        return total
+    if np.max(channels) >= frames.shape[1]:
+        raise DecodeError(
+            f"{member} has {frames.shape[1]} channel(s), but channel_selector asks for {channels}. Count them from 0."
+        )
+    return np.ascontiguousarray(frames[:, channels])

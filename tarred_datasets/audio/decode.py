@@ -1,0 +1,62 @@
+"""A member, or a part of it, to float32 samples at its own rate. The format is told from the content."""
+
+from tarred_datasets.audio import flac, sndfile, wav
+from tarred_datasets.errors import DecodeError
+from tarred_datasets.reader.arrays import Array, Deferred
+from tarred_datasets.shards.files import Member
+
+MAX_VALUES = 1 << 31  # 37 hours of mono at 16 kHz: far past any clip, and short of what a bad header can claim.
+MAX_RATE = 1_000_000
+
+_HEAD = 128
+
+
+def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[Deferred | Array, int]:
+    """Return samples, as [T] or [T, C], and their rate. An `offset` or `duration` of 0 or NaN is none."""
+    head = member.read(0, _HEAD)
+    if head.startswith(b"RIFF") and (pcm := wav.parse(member, head)):
+        return wav.WavSamples(
+            member, pcm, *_part(member, pcm.rate, pcm.channels, pcm.frames, offset, duration)
+        ), pcm.rate
+    if stream := flac.parse(member, head):
+        if not stream.frames:
+            whole = flac.read_unknown_length(member, stream, MAX_VALUES // stream.channels + 1)
+            first, count = _part(member, stream.rate, stream.channels, len(whole), offset, duration)
+            return whole[first : first + count], stream.rate
+        first, count = _part(member, stream.rate, stream.channels, stream.frames, offset, duration)
+        if not first and stream.frames - count < stream.least_block:
+            return flac.FlacSamples(member, stream, count), stream.rate
+    with sndfile.opened(member) as sound:
+        rate = sound.samplerate
+        # A stream that libsndfile cannot measure claims the largest count there is.
+        frames = sound.frames if sound.frames < 1 << 62 else MAX_VALUES // sound.channels
+        first, count = _part(member, rate, sound.channels, frames, offset, duration)
+        samples = sound.part(first, count)
+    if not len(samples) or (stream and len(samples) < count):
+        raise DecodeError(f"{member} gives {len(samples)} of {count} frames. The clip is damaged or cut; replace it.")
+    return samples, rate
+
+
+def measure(member: Member) -> float:
+    """The clip's length in seconds. Only lossy formats have to be decoded for it."""
+    samples, rate = decode(member)
+    return len(samples) / rate
+
+
+def _part(member: Member, rate: int, channels: int, frames: int, offset: float, duration: float) -> tuple[int, int]:
+    """The first frame and the count. Both products are truncated, as NeMo's are."""
+    first = int(min(offset * rate, frames)) if offset > 0 else 0
+    count = int(min(duration * rate, frames - first)) if duration > 0 else frames - first
+    if not frames:
+        raise DecodeError(f"{member} has no frames. Replace the clip, or remove its line.")
+    if not count:
+        raise DecodeError(
+            f"{member} is {frames / rate:g} s long and has no frames at offset {offset if offset > 0 else 0:g}"
+            f"{f' for duration {duration:g}' if duration > 0 else ''}. Correct its manifest line."
+        )
+    if count * channels > MAX_VALUES or rate > MAX_RATE:
+        raise DecodeError(
+            f"{member} claims {count} frames at {rate} Hz, past the limits of {MAX_VALUES} values and {MAX_RATE} Hz. "
+            "Replace the clip if it is damaged, or list it as segments."
+        )
+    return first, count

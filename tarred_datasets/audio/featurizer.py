@@ -1,0 +1,55 @@
+"""The settings that turn a member into a waveform."""
+
+import os
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from tarred_datasets import arguments
+from tarred_datasets.audio.clips import as_channels, read_clip
+from tarred_datasets.audio.segment import Segment
+from tarred_datasets.reader.arrays import Array, Deferred, realise
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.patterns import PathLike
+
+
+class WaveformFeaturizer:
+    """Decodes, resamples and augments. `int_values` changes nothing: the result is the same float32 either way."""
+
+    def __init__(self, sample_rate: int = 16000, int_values: bool = False, augmentor: Any = None) -> None:
+        if augmentor is not None and not hasattr(augmentor, "perturb"):
+            raise ValueError(f"augmentor must be an object with a perturb method, got {augmentor!r}")
+        self.sample_rate = arguments.whole("sample_rate", sample_rate, 1)
+        self.int_values = int_values
+        self.augmentor = augmentor
+
+    def process(
+        self,
+        file_path: PathLike | IO[bytes],
+        offset: float | None = 0,
+        duration: float | None = 0,
+        trim: bool = False,
+        orig_sr: int | None = None,
+        channel_selector: Any = "average",
+    ) -> torch.Tensor:
+        """Read a path or an open file, as the datasets read a member."""
+        with OpenFiles() as files:
+            if isinstance(file_path, str | os.PathLike):
+                member = Member.of_file(file_path, files)
+            else:
+                member = Member.of_bytes(file_path.read(), str(getattr(file_path, "name", "The given audio")))
+            clip = read_clip(member, offset or 0, duration or 0, self.sample_rate, as_channels(channel_selector), trim)
+            segment = Segment(realise(clip, np.float32), self.sample_rate, orig_sr)
+        if self.augmentor is not None:
+            self.augmentor.perturb(segment)
+        return torch.from_numpy(realise(segment._samples, np.float32))
+
+
+def augment(featurizer: WaveformFeaturizer, clip: Deferred | Array, orig_sr: int | None, context: Context) -> Array:
+    """Apply the featurizer's augmentor with this sample's randomness."""
+    segment = Segment(realise(clip, np.float32), featurizer.sample_rate, orig_sr)
+    with context.seeded():
+        featurizer.augmentor.perturb(segment)
+    return realise(segment._samples, np.float32)

@@ -1,0 +1,60 @@
+"""The clip that an augmentor edits in place. It has what NeMo's own perturbations use of their segments."""
+
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets.reader.arrays import Array
+
+
+class Segment:
+    """Float32 samples, as [T] or [T, C]. A perturbation assigns to `_samples`."""
+
+    def __init__(self, samples: Array, sample_rate: int, orig_sr: int | None = None) -> None:
+        self._samples = samples
+        self.sample_rate = sample_rate
+        self.orig_sr = orig_sr or sample_rate
+
+    @property
+    def samples(self) -> Array:
+        """A copy of the samples."""
+        return self._samples.copy()
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._samples)
+
+    @property
+    def num_channels(self) -> int:
+        return 1 if self._samples.ndim == 1 else int(self._samples.shape[1])
+
+    @property
+    def duration(self) -> float:
+        return len(self._samples) / self.sample_rate
+
+    @property
+    def rms_db(self) -> Any:
+        """The level of each channel; minus infinity for silence."""
+        with np.errstate(divide="ignore"):
+            return 10 * np.log10(np.einsum("t...,t...->...", self._samples, self._samples) / len(self._samples))
+
+    def is_empty(self) -> bool:
+        return not self._samples.any()
+
+    def gain_db(self, gain: Any) -> None:
+        self._samples *= np.asarray(10 ** (gain / 20), np.float32)
+
+    def normalize_db(self, target_db: float = -20, ref_channel: int | None = None) -> None:
+        """Scale to an RMS level. Silence stays as it is."""
+        level = np.atleast_1d(self.rms_db)
+        if np.isfinite(reference := level.mean() if ref_channel is None else level[ref_channel]):
+            self.gain_db(target_db - reference)
+
+    def pad(self, pad_size: int, symmetric: bool = False) -> None:
+        ends = [(pad_size if symmetric else 0, pad_size)] + [(0, 0)] * (self._samples.ndim - 1)
+        self._samples = np.pad(self._samples, ends)
+
+    def subsegment(self, start_time: float | None = None, end_time: float | None = None) -> None:
+        """Keep the part between two times, which count from the end if negative."""
+        start, end = (None if time is None else round(time * self.sample_rate) for time in (start_time, end_time))
+        self._samples = self._samples[start:end]

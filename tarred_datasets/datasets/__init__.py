@@ -1,0 +1,1 @@
+"""The built-in datasets, and the base that turns a plugin into one."""

@@ -1,0 +1,267 @@
+"""Speech-to-text datasets, with NeMo's names, arguments, samples and batches."""
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from tarred_datasets.audio.featurizer import WaveformFeaturizer
+from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions
+from tarred_datasets.errors import ManifestError
+from tarred_datasets.manifest.lines import ParseFunc
+from tarred_datasets.manifest.transcripts import ASRAudioText, AudioText, Parser
+from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.reader.arrays import Allocate, Array, pad, realise
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.patterns import Paths
+from tarred_datasets.text.characters import CharParser
+from tarred_datasets.text.normalise import Warn
+from tarred_datasets.text.tokenizers import TokenizerParser
+
+_SURVEYED_LINES = 2000
+
+
+@dataclass
+class ManifestProcessor:
+    collection: ASRAudioText
+    parser: Parser
+
+
+class _TarredAudioToTextDataset(SpeechDataset):
+    """Speech to text with any `parser`: a function from a transcript to token IDs.
+
+    A sample is (audio float32 [T], its length, tokens int64 [U], their length), and a batch pads both on the right.
+    """
+
+    def __init__(
+        self,
+        audio_tar_filepaths: Paths,
+        manifest_filepath: Paths,
+        parser: Parser,
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: Any = None,
+        shuffle_n: int = 0,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        trim: bool = False,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        pad_id: int = 0,
+        shard_strategy: str = "scatter",
+        shard_manifests: bool = False,
+        global_rank: int = 0,
+        world_size: int = 0,
+        return_sample_id: bool = False,
+        manifest_parse_func: ParseFunc | None = None,
+        *,
+        max_utts: int = 0,
+        add_misc: bool = False,
+        **options: Unpack[SpeechOptions],
+    ) -> None:
+        featurizer = WaveformFeaturizer(sample_rate, int_values, augmentor)
+        self.collection = ASRAudioText(
+            manifest_filepath,
+            manifest_parse_func,
+            parser=parser,
+            min_duration=min_duration,
+            max_duration=max_duration,
+            max_number=max_utts,
+            index_by_file_id=True,
+            cache_dir=options.get("cache_dir"),
+        )
+        ranks = (shuffle_n, shard_strategy, global_rank, world_size)
+        super().__init__(audio_tar_filepaths, self.collection, featurizer, trim, *ranks, **options)
+        self.manifest_processor = ManifestProcessor(self.collection, parser)
+        self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
+        self.return_sample_id = return_sample_id
+        self._vanishing: str | None = None
+
+    def get_manifest_sample(self, sample_id: int) -> AudioText:
+        """The manifest entry behind an ID from `return_sample_id`."""
+        return self.collection[sample_id]
+
+    def cost(self, name: str) -> Floats:
+        if name != "tokens":
+            return super().cost(name)
+        counts = np.zeros(len(self.rows), np.float32)
+        for row, line in enumerate(self.rows.lines().tolist()):
+            with contextlib.suppress(ManifestError):  # It is raised or skipped when the row is read.
+                counts[row] = len(self._tokens(line, lambda topic, message: None))
+        return counts
+
+    def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
+        line = self.rows.line(row)
+        audio, tokens = self._clip(line, member, context), self._tokens(line, context.warn_once)
+        if self.return_sample_id:
+            return audio, None, tokens, None, int(self.collection.lines.searchsorted(np.int32(line)))
+        return audio, None, tokens, None
+
+    def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
+        audio, tokens = torch.from_numpy(realise(sample[0], np.float32)), torch.from_numpy(sample[2])
+        return audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens)), *sample[4:]
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        audio, _, tokens, _, *ids = zip(*samples, strict=True)
+        batch = (*pad(audio, np.float32, allocate), *pad(tokens, np.int64, allocate, self.pad_id))
+        return (*batch, torch.tensor(ids[0], dtype=torch.int32)) if ids else batch
+
+    def _tokens(self, line: int, warn: Warn) -> Array:
+        parser = self.manifest_processor.parser
+
+        def characters(text: str) -> Array:
+            assert isinstance(parser, CharParser)
+            ids, shortened = parser.encode(text, warn)
+            if shortened and (message := self._vanishing or self._survey(parser, text)):
+                warn("vanishing characters", message)
+            return ids
+
+        ids = np.asarray(
+            self.collection.tokens(line, characters if isinstance(parser, CharParser) else parser), np.int64
+        )
+        if self.bos_id is None and self.eos_id is None:
+            return ids
+        bos, eos = (np.array([] if end is None else [end], np.int64) for end in (self.bos_id, self.eos_id))
+        return np.concatenate([bos, ids, eos])
+
+    def _survey(self, parser: CharParser, text: str) -> str | None:
+        """There is one warning, so it looks across the manifest for other characters that vanish too."""
+        if lost := parser.vanishing(text):
+            for line in self.collection.lines[:: max(1, len(self.collection) // _SURVEYED_LINES)].tolist():
+                if isinstance(other := self.collection.manifest.field["text"](line), str):
+                    lost |= parser.vanishing(other)
+            self._vanishing = (
+                f"Characters of {self.collection.manifest.files[0].location} are not in labels and vanish from the "
+                f"tokens: {', '.join(map(repr, sorted(lost)[:100]))}. {parser.advice(lost)}"
+            )
+        return self._vanishing
+
+
+class TarredAudioToCharDataset(_TarredAudioToTextDataset):
+    """Speech to characters: a token's ID is its position in `labels`."""
+
+    def __init__(
+        self,
+        audio_tar_filepaths: Paths,
+        manifest_filepath: Paths,
+        labels: Iterable[str] | None,
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: Any = None,
+        shuffle_n: int = 0,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        blank_index: int = -1,
+        unk_index: int = -1,
+        normalize: bool = True,
+        trim: bool = False,
+        bos_id: int | None = None,
+        eos_id: int | None = None,
+        parser: str = "en",
+        pad_id: int = 0,
+        shard_strategy: str = "scatter",
+        shard_manifests: bool = False,
+        global_rank: int = 0,
+        world_size: int = 0,
+        return_sample_id: bool = False,
+        manifest_parse_func: ParseFunc | None = None,
+        *,
+        max_utts: int = 0,
+        add_misc: bool = False,
+        **options: Unpack[SpeechOptions],
+    ) -> None:
+        self.labels = labels
+        super().__init__(
+            audio_tar_filepaths,
+            manifest_filepath,
+            CharParser(labels, parser, unk_index, blank_index, normalize),
+            sample_rate=sample_rate,
+            int_values=int_values,
+            augmentor=augmentor,
+            shuffle_n=shuffle_n,
+            min_duration=min_duration,
+            max_duration=max_duration,
+            trim=trim,
+            bos_id=bos_id,
+            eos_id=eos_id,
+            pad_id=pad_id,
+            shard_strategy=shard_strategy,
+            shard_manifests=shard_manifests,
+            global_rank=global_rank,
+            world_size=world_size,
+            return_sample_id=return_sample_id,
+            manifest_parse_func=manifest_parse_func,
+            max_utts=max_utts,
+            **options,
+        )
+
+
+class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
+    """Speech to subwords, with any `tokenizer` that has `text_to_ids`."""
+
+    def __init__(
+        self,
+        audio_tar_filepaths: Paths,
+        manifest_filepath: Paths,
+        tokenizer: Any,
+        sample_rate: int,
+        int_values: bool = False,
+        augmentor: Any = None,
+        shuffle_n: int = 0,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        trim: bool = False,
+        use_start_end_token: bool = True,
+        shard_strategy: str = "scatter",
+        shard_manifests: bool = False,
+        global_rank: int = 0,
+        world_size: int = 0,
+        return_sample_id: bool = False,
+        manifest_parse_func: ParseFunc | None = None,
+        *,
+        max_utts: int = 0,
+        add_misc: bool = False,
+        **options: Unpack[SpeechOptions],
+    ) -> None:
+        self.tokenizer = tokenizer
+        bos_id, eos_id = (_end_token(tokenizer, name) if use_start_end_token else None for name in ("bos_id", "eos_id"))
+        pad_id = max(getattr(tokenizer, "pad_id", None) or 0, 0)
+        super().__init__(
+            audio_tar_filepaths,
+            manifest_filepath,
+            TokenizerParser(tokenizer),
+            sample_rate=sample_rate,
+            int_values=int_values,
+            augmentor=augmentor,
+            shuffle_n=shuffle_n,
+            min_duration=min_duration,
+            max_duration=max_duration,
+            trim=trim,
+            bos_id=bos_id,
+            eos_id=eos_id,
+            pad_id=pad_id,
+            shard_strategy=shard_strategy,
+            shard_manifests=shard_manifests,
+            global_rank=global_rank,
+            world_size=world_size,
+            return_sample_id=return_sample_id,
+            manifest_parse_func=manifest_parse_func,
+            max_utts=max_utts,
+            **options,
+        )
+
+
+def _end_token(tokenizer: Any, name: str) -> int | None:
+    index = getattr(tokenizer, name, None)
+    if index == 0:
+        warnings.warn(
+            f"The tokenizer's {name} is 0, which NeMo takes for none, so that token is not added. To have it, give it "
+            "another ID; to silence this, pass use_start_end_token=False.",
+            stacklevel=4,
+        )
+    return int(index) if index is not None and index > 0 else None

@@ -1,0 +1,1 @@
+"""The Loader, its workers and their buffers."""

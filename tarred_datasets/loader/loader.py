@@ -1,0 +1,202 @@
+"""The Loader: planned epochs of padded batches."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tarred_datasets import arguments
+from tarred_datasets.datasets.base import Dataset
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.loader import ranks
+from tarred_datasets.loader.buffers import Pool
+from tarred_datasets.loader.pinning import pinned
+from tarred_datasets.loader.workers import Workers
+from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.schedule import Schedule, Segment
+from tarred_datasets.plan.setup import Setup
+from tarred_datasets.reader.reader import Reader, Task
+from tarred_datasets.reader.stats import Report, Skipped, Stats
+
+
+class Loader:
+    """Batches of `dataset` for one rank. Together the ranks see each sample once an epoch, in equally many steps.
+
+    A pass binds its epoch at its first `next()`, and the epoch advances when its last batch is delivered. A new pass
+    after an unfinished one starts that epoch again. The arguments are described in docs/loader.md.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        drop_last: bool = False,
+        equal_steps: bool = True,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        multiprocessing_context: Any = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise ValueError(f"dataset must be one of this package's datasets, got {type(dataset).__name__}")
+        self.dataset = dataset
+        self._setup = Setup(
+            replicate=dataset.shard_strategy == "replicate",
+            seed=dataset.seed if seed is None else arguments.whole("seed", seed, None),
+            shuffle=dataset.shuffle_n > 0 if shuffle is None else bool(shuffle),
+            window=dataset.shuffle_n,
+            batch_size=arguments.whole("batch_size", batch_size, 1),
+            drop_last=bool(drop_last),
+            equal_steps=bool(equal_steps),
+        )
+        self._ranks = ranks.given(rank, world_size, group)
+        if self._ranks is None and dataset.world_size:
+            self._ranks = ranks.Ranks(dataset.global_rank, dataset.world_size)
+        self.num_workers = arguments.whole("num_workers", num_workers)
+        self.pin_memory = pin_memory
+        self._prefetch = 2 if prefetch_factor is None else arguments.whole("prefetch_factor", prefetch_factor, 1)
+        self._persistent = persistent_workers
+        self._context = multiprocessing_context
+        if isinstance(multiprocessing_context, str):
+            arguments.one_of("multiprocessing_context", multiprocessing_context, ("fork", "spawn", "forkserver"))
+
+        self._sources = dataset._sources()
+        collate_fn = collate_fn or dataset.collate_fn
+        self._make_reader = partial(Reader, self._sources, None if dataset._is_built_in(collate_fn) else collate_fn)
+        self._planner: Planner | None = None
+        self._workers: Workers | None = None
+        self._pool = Pool(shared=False)
+        self._skipped: list[Skipped] = []
+        self._substituted = 0
+        self._pass: object = None
+        self._start(0)
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._setup.batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._setup.drop_last
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """Where trainers look for `set_epoch`."""
+        return _Sampler(self)
+
+    @property
+    def stats(self) -> Stats:
+        """The lines that were filtered, and what the current or latest pass skipped."""
+        return Stats(self._sources.filtered(), list(self._skipped), len(self._skipped), self._substituted)
+
+    @property
+    def steps_left(self) -> int:
+        """The batches that the current pass will still yield."""
+        return len(self._schedule()) - self._taken
+
+    def __len__(self) -> int:
+        """This rank's exact steps in a whole epoch, the same in every epoch."""
+        return len(self._new_schedule(0, []))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
+        if arguments.whole("epoch", epoch) != self._epoch:
+            self._start(int(epoch))
+
+    def __iter__(self) -> Iterator[Any]:
+        schedule, this_pass = self._schedule(), object()
+        self._pass, self._taken, self._skipped, self._substituted = this_pass, 0, [], 0
+        self.dataset._progress.warn_once(schedule.planner.notices())
+        errors = [0] * len(self._sources.sources)
+        steps = len(schedule)
+        with contextlib.ExitStack() as resources:
+            for taken, (batch, report) in enumerate(self._read(schedule, resources), 1):
+                self._admit(report, errors)
+                if taken == steps:
+                    break
+                if self._pass is this_pass:
+                    self._taken = taken
+                yield batch
+        # The pass ends before its last batch is handed over, since trainers that know the length never ask for more.
+        if self._pass is this_pass:
+            self._start(schedule.epoch + 1)
+        if steps:
+            yield batch
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = {"_workers": None, "_pool": Pool(shared=False), "_planner": None, "_current": None, "_pass": None}
+        return vars(self) | fresh
+
+    def _start(self, epoch: int, history: list[Segment] | None = None) -> None:
+        self._epoch, self._history, self._taken = epoch, history or [], 0
+        self._current: tuple[ranks.Ranks, Schedule] | None = None
+        self._pass = None
+
+    def _find_ranks(self) -> ranks.Ranks:
+        # "0 of 1" is never settled on: a script may ask for the length before its trainer starts the other ranks.
+        self._ranks = self._ranks or ranks.launched()
+        return self._ranks or ranks.Ranks(0, 1)
+
+    def _schedule(self) -> Schedule:
+        if self._current is None or self._current[0] != self._find_ranks():
+            self._current = self._find_ranks(), self._new_schedule(self._epoch, self._history)
+        return self._current[1]
+
+    def _new_schedule(self, epoch: int, history: list[Segment]) -> Schedule:
+        rank, world_size = self._find_ranks()
+        setup = replace(self._setup, streams=1 if self._setup.replicate else world_size)
+        if self._planner is None or self._planner.setup != setup:
+            self._planner = Planner(self.dataset._population(), self._sources.cost, setup)
+        if not self._planner.steps:
+            raise ConfigError(
+                f"With drop_last=True, {self._planner.population.size} samples give no step on {setup.streams} "
+                "rank(s). Use smaller batches or fewer ranks, or turn drop_last off."
+            )
+        return Schedule(self._planner, epoch, history, rank, world_size)
+
+    def _read(self, schedule: Schedule, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
+        steps = map(schedule.__getitem__, range(len(schedule)))
+        tasks = (
+            Task(draws.tolist(), schedule.setup.seed, schedule.epoch, step, schedule.salt) for step, draws in steps
+        )
+        results: Generator[tuple[Any, Report], None, None]
+        if not self.num_workers:
+            reader, allocate = resources.enter_context(contextlib.closing(self._make_reader())), self._pool.allocate
+            results = (reader.batch(task, allocate) for task in tasks)
+        elif self._workers is not None and self._workers.usable:
+            results = self._workers.run(tasks)
+        else:
+            workers = Workers(self._make_reader, self.num_workers, self._prefetch, self._context)
+            if self._persistent:
+                self._workers = workers
+            else:
+                resources.callback(workers.close)
+            results = workers.run(tasks)
+        if self.pin_memory and torch.cuda.is_available():
+            results = pinned(results, ahead=self.num_workers > 0)
+        elif self.pin_memory:
+            warnings.warn("pin_memory=True does nothing here, since there is no CUDA device.", stacklevel=3)
+        return resources.enter_context(contextlib.closing(results))
+
+    def _admit(self, report: Report, errors: list[int]) -> None:
+        self.dataset._progress.warn_once(report.notices)
+        self._skipped += report.skipped
+        self._substituted += report.substituted
+        self._sources.admit(report, errors)
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self.set_epoch = loader.set_epoch

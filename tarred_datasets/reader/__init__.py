@@ -1,0 +1,1 @@
+"""Planned rows to batches, and the protocol that every dataset follows."""

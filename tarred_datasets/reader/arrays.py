@@ -1,0 +1,56 @@
+"""Arrays that are converted only once, straight into their row of a padded batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+Array: TypeAlias = NDArray[Any]
+Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], Array]
+"""Like `numpy.empty`. A Loader hands out recycled memory, which its workers share with the trainer."""
+
+
+class Deferred(ABC):
+    """An array whose shape is known and whose values have not been read yet."""
+
+    __slots__ = ()
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abstractmethod
+    def write(self, out: Array) -> None:
+        """Fill `out`, which is contiguous and has this shape."""
+
+
+def realise(item: Deferred | Array, dtype: DTypeLike) -> Array:
+    """Return `item` as a contiguous, writable array."""
+    if isinstance(item, Deferred):
+        out = np.empty(item.shape, dtype)
+        item.write(out)
+        return out
+    return np.require(item, dtype, ("C", "W"))
+
+
+def pad(
+    items: Sequence[Deferred | Array | torch.Tensor], dtype: DTypeLike, allocate: Allocate, value: float = 0
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stack items, padded on the right of their first axis, and return them with their int64 lengths."""
+    shapes = [item.shape for item in items]
+    if len(inner := {tuple(shape[1:]) for shape in shapes}) > 1:
+        raise ValueError(
+            f"Items of a batch must agree past their first axis, got {sorted(inner)}. For audio, set channel_selector."
+        )
+    lengths = [shape[0] for shape in shapes]
+    batch = allocate((len(items), max(lengths), *shapes[0][1:]), dtype)
+    for row, item, length in zip(batch, items, lengths, strict=True):
+        if isinstance(item, Deferred):
+            item.write(row[:length])
+        else:
+            row[:length] = item.numpy() if isinstance(item, torch.Tensor) else item
+        row[length:] = value
+    return torch.from_numpy(batch), torch.from_numpy(np.array(lengths, np.int64))

@@ -1,0 +1,38 @@
+"""What was left out of an epoch, and why."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tarred_datasets import errors
+
+
+class Skipped(NamedTuple):
+    """A sample that failed under `on_error="skip"`. `error` is the name of the error's class."""
+
+    file_id: str
+    reason: str
+    error: str
+    source: int
+
+    def as_error(self, why_now: str) -> errors.TarredError:
+        kind: type[errors.TarredError] = getattr(errors, self.error, errors.TarredError)
+        return kind(f"{self.reason} {why_now}")
+
+
+@dataclass
+class Report:
+    """What happened while one batch was read. It travels with the batch, so only delivered batches count."""
+
+    skipped: list[Skipped] = field(default_factory=list)
+    substituted: int = 0
+    notices: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`filtered` counts manifest lines by reason. The rest describes this rank's current or latest pass."""
+
+    filtered: dict[str, int]
+    skipped: list[Skipped]
+    num_skipped: int
+    substituted: int

@@ -1,0 +1,111 @@
+"""Subword tokenizers. A dataset takes any object with `text_to_ids`; these two need no NeMo."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import sentencepiece
+
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.shards.patterns import PathLike
+
+
+class TokenizerParser:
+    """A tokenizer as a parser. NeMo's aggregate tokenizer is known, like ours, by its `tokenizers_dict`."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "text_to_ids"):
+            raise ValueError(
+                f"tokenizer must have a text_to_ids method, as SentencePieceTokenizer has, got {tokenizer!r}"
+            )
+        self._tokenizer = tokenizer
+        self.is_aggregate = hasattr(tokenizer, "tokenizers_dict")
+
+    def __call__(self, *text_and_lang: str) -> list[int]:
+        ids: list[int] = self._tokenizer.text_to_ids(*text_and_lang)
+        return ids
+
+
+class SentencePieceTokenizer:
+    """A SentencePiece model. `bos_id`, `eos_id`, `pad_id` and `unk_id` are the model's, and -1 where it has none.
+
+    With `legacy=True`, `special_tokens` (a list, or a mapping such as `{"bos_token": "<s>"}`) are matched whole in
+    the text, and those that the model lacks get IDs after its own.
+    """
+
+    def __init__(
+        self,
+        model_path: PathLike,
+        special_tokens: Mapping[str, str] | Iterable[str] | None = None,
+        legacy: bool = False,
+    ) -> None:
+        if special_tokens and not legacy:
+            raise ValueError("special_tokens need legacy=True; otherwise give them when the model is trained")
+        try:
+            self._model = sentencepiece.SentencePieceProcessor(model_file=os.fspath(model_path))
+        except (OSError, RuntimeError) as error:
+            raise ConfigError(f"{model_path} is no SentencePiece model: {error}. Give its .model file.") from None
+        self.vocab_size: int = self._model.get_piece_size()
+        self.bos_id: int = self._model.bos_id()
+        self.eos_id: int = self._model.eos_id()
+        self.pad_id: int = self._model.pad_id()
+        self.unk_id: int = self._model.unk_id()
+        self._special: dict[str, int] = {}
+        roles = special_tokens if isinstance(special_tokens, Mapping) else {}
+        for token in dict.fromkeys(roles.values() or special_tokens or ()):
+            self._special[token] = self._model.piece_to_id(token)
+            if self._special[token] == self.unk_id:
+                self._special[token], self.vocab_size = self.vocab_size, self.vocab_size + 1
+        for role, token in roles.items():
+            setattr(self, role.removesuffix("_token") + "_id", self._special[token])
+
+    def text_to_ids(self, text: str) -> list[int]:
+        ids: list[int] = []
+        while self._special and (found := [(text.index(token), token) for token in self._special if token in text]):
+            at, token = min(found, key=lambda match: match[0])
+            between = self._model.encode(text[:at])
+            if ids and between[:1] == [self._model.piece_to_id("▁")]:  # NeMo drops a bare word mark here.
+                del between[0]
+            ids += [*between, self._special[token]]
+            text = text[at + len(token) :]
+        ids += self._model.encode(text)
+        return ids
+
+    def ids_to_text(self, ids: Iterable[int]) -> str:
+        names = {index: token for token, index in self._special.items()}
+        runs = itertools.groupby(map(int, ids), names.__contains__)
+        return " ".join(
+            " ".join(names[i] for i in run) if special else self._model.decode(list(run)) for special, run in runs
+        )
+
+
+class AggregateTokenizer:
+    """One tokenizer per language. A language's IDs follow the vocabularies of those before it."""
+
+    def __init__(self, tokenizers: Mapping[str, Any]) -> None:
+        self.tokenizers_dict = dict(tokenizers)
+        if not self.tokenizers_dict:
+            raise ValueError("tokenizers must map at least one language to its tokenizer")
+        sizes = (getattr(part, "vocab_size", None) or len(part.vocab) for part in self.tokenizers_dict.values())
+        *offsets, self.vocab_size = itertools.accumulate(sizes, initial=0)
+        self.token_id_offset: dict[str, int] = dict(zip(self.tokenizers_dict, offsets, strict=True))
+
+    @property
+    def langs(self) -> list[str]:
+        return list(self.tokenizers_dict)
+
+    def text_to_ids(self, text: str, lang: str) -> list[int]:
+        if lang not in self.tokenizers_dict:
+            raise ValueError(f"lang must be one of {self.langs}, got {lang!r}")
+        offset = self.token_id_offset[lang]
+        return [offset + index for index in self.tokenizers_dict[lang].text_to_ids(text)]
+
+    def ids_to_text(self, ids: Iterable[int]) -> str:
+        def language(index: int) -> str:
+            return next(lang for lang, offset in reversed(self.token_id_offset.items()) if index >= offset)
+
+        return " ".join(
+            self.tokenizers_dict[lang].ids_to_text([index - self.token_id_offset[lang] for index in run])
+            for lang, run in itertools.groupby(map(int, ids), language)
+        )
