@@ -1,0 +1,150 @@
+"""Real tars and manifests, written without the package's own writer, and ways to look at what comes out."""
+
+import importlib
+import importlib.util
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import sentencepiece
+import soundfile
+import torch
+
+import tarred_datasets as td
+
+ROOT = Path(__file__).parent.parent
+LABELS = list(" abcdefghijklmnopqrstuvwxyz'")
+RATE = 16000
+WORDS = ["amber", "bridge", "coast", "dune", "ember", "fjord", "grove", "heath", "inlet", "jetty"]
+
+
+def peer(module):
+    """Import a heavy peer. Without it the test is skipped, unless the run has promised to have them all."""
+    if not os.environ.get("TARRED_REQUIRE_PEERS") and importlib.util.find_spec(module.split(".")[0]) is None:
+        pytest.skip(f"needs {module}, which .ci/run installs")
+    return importlib.import_module(module)
+
+
+def noise(frames, seed=0, channels=1):
+    """Samples that 16-bit PCM holds exactly."""
+    shape = (frames,) if channels == 1 else (frames, channels)
+    return (np.random.default_rng(seed).integers(-8000, 8000, shape) / 32768).astype(np.float32)
+
+
+def tone(seconds, hertz=440.0, rate=RATE):
+    return (0.3 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)).astype(np.float32)
+
+
+def encode(samples, rate=RATE, format="WAV", subtype=None):
+    buffer = io.BytesIO()
+    soundfile.write(buffer, samples, rate, subtype, format=format)
+    return buffer.getvalue()
+
+
+def write_tar(path, members, format=tarfile.PAX_FORMAT):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w", format=format) as tar:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+    return path
+
+
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class Corpus(NamedTuple):
+    tars: list
+    manifest: Path
+    lines: list
+
+    def dataset(self, **options):
+        options = {"return_sample_id": True} | options
+        return td.TarredAudioToCharDataset(self.tars, self.manifest, LABELS, RATE, **options)
+
+    def audio(self, index):
+        return torch.from_numpy(noise(int(self.lines[index]["duration"] * RATE), index))
+
+
+def corpus(folder, sizes, *, seconds=None, shard_ids=True, prefix="u", extra=None):
+    """Shards of the given sizes. Clip i is `noise(frames, seed=i)`."""
+    tars, lines = [], []
+    for shard, size in enumerate(sizes):
+        members = {}
+        for index in range(len(lines), len(lines) + size):
+            duration = seconds(index) if seconds else (1 + index * 7 % 13) / 128
+            members[f"{prefix}{index}.wav"] = encode(noise(int(duration * RATE), index))
+            text = " ".join(WORDS[int(digit)] for digit in str(index))
+            lines.append({"audio_filepath": f"{prefix}{index}.wav", "duration": duration, "text": text})
+            lines[-1] |= ({"shard_id": shard} if shard_ids else {}) | (extra(index) if extra else {})
+        tars.append(write_tar(folder / f"audio_{shard}.tar", members))
+    return Corpus(tars, write_lines(folder / "tarred_audio_manifest.json", lines), lines)
+
+
+def one_shard(folder, members, lines, labels=LABELS, **options):
+    """A dataset of one tar. A line that is only a name is the whole of that file."""
+    lines = [{"duration": None} | ({"audio_filepath": line} if isinstance(line, str) else line) for line in lines]
+    tar, manifest = write_tar(folder / "audio_0.tar", members), write_lines(folder / "manifest.json", lines)
+    return td.TarredAudioToCharDataset(tar, manifest, labels, RATE, **options)
+
+
+def steps(loader):
+    """The sample IDs of each batch."""
+    return [batch[4].tolist() for batch in loader]
+
+
+def flat(nested):
+    return [leaf for item in nested for leaf in (flat(item) if isinstance(item, list) else [item])]
+
+
+def assert_same(ours, theirs):
+    """Equal to the bit, and in type and shape."""
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def run(*command, check=True, timeout=280, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def torchrun(processes, script, *arguments, **options):
+    launcher = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    return run(sys.executable, "-m", "torch.distributed.run", *launcher, script, *arguments, env=env, **options)
+
+
+def tarred(*arguments, **options):
+    return run(Path(sys.executable).with_name("tarred"), *arguments, **options)
+
+
+def train_tokenizer(folder, **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "tokenizer.model", "wb") as model:
+        sentences = (f"{first} {second}" for first in WORDS for second in WORDS)
+        options = {"vocab_size": 40, "model_type": "bpe", "minloglevel": 2} | options
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, **options)
+    return folder / "tokenizer.model"

@@ -1,0 +1,129 @@
+import json
+import unicodedata
+
+import pytest
+import torch
+from helpers import LABELS, RATE, assert_same, corpus, encode, noise, one_shard, write_lines, write_tar
+
+import tarred_datasets as td
+
+
+def clip(frames):
+    return encode(noise(frames))
+
+
+def lengths(dataset):
+    return [int(sample[1]) for sample in dataset]
+
+
+def dataset(tars, manifests, **options):
+    return td.TarredAudioToCharDataset(tars, manifests, LABELS, RATE, **options)
+
+
+@pytest.mark.parametrize("shard_id", [{}, {"shard_id": 0}])
+def test_lines_find_their_members(tmp_path, shard_id):
+    members = {
+        "README": b"text",
+        "./v1.2_u 0.wav": clip(1),
+        "._v1.2_u 0.wav": b"side file",
+        "s1/u.wav": clip(2),
+        "s2/u.wav": clip(3),
+        "other.txt": b"sidecar",
+        "other.flac": encode(noise(4), format="FLAC"),
+        "a-subway.wav": clip(5),
+        "own-sub1.wav": clip(6),
+        "own.wav": clip(7),
+        unicodedata.normalize("NFD", "é.wav"): clip(8),
+        "unlisted.wav": clip(9),
+    }
+    names = ["v1.2_u 0.wav", "/data/s1/u.wav", "C:\\data\\s2\\u.wav", "x/other.wav", "a-subway.wav", "own-sub1.wav"]
+    names += ["own-sub2.wav", "é.wav"]
+    assert lengths(one_shard(tmp_path, members, [{"audio_filepath": name} | shard_id for name in names])) == [
+        *range(1, 9)
+    ]
+
+
+def test_every_segment_of_a_file_is_a_sample(tmp_path):
+    audio = noise(RATE)
+    names = ["x.wav", "x-sub1.wav", "x.wav", "x-sub7.wav"]
+    lines = [{"audio_filepath": name, "offset": i / 4, "duration": 0.25} for i, name in enumerate(names)]
+    samples = one_shard(tmp_path, {"x.wav": encode(audio)}, lines)
+    assert_same(torch.cat([sample[0] for sample in samples]), torch.from_numpy(audio))
+    assert_same(samples.get("x-sub7"), samples[3])
+
+
+@pytest.mark.parametrize(
+    ("members", "names"),
+    [(["s1/u.wav", "s2/u.wav"], ["u.wav"]), (["u.wav"], ["a/u.wav", "b/u.wav"]), (["u.wav"] * 2, ["u.wav"])],
+)
+def test_an_ambiguous_match_is_an_error(tmp_path, members, names):
+    with pytest.raises(td.ShardError, match=r"manifest.json, line 1 lists .*ambiguous"):
+        list(one_shard(tmp_path, [(name, clip(1)) for name in members], names))
+
+
+def test_one_name_in_two_shards_needs_a_shard_id(tmp_path):
+    tars = [write_tar(tmp_path / f"audio_{i}.tar", {"x.wav": clip(i + 1)}) for i in range(2)]
+    line = {"audio_filepath": "x.wav", "duration": None}
+    assert lengths(dataset(tars, write_lines(tmp_path / "m.json", [line | {"shard_id": i} for i in (1, 0)]))) == [1, 2]
+    with pytest.raises(td.ShardError, match=r"line 1: 'x.wav' is ambiguous.*audio_0.tar and .*audio_1.tar"):
+        dataset(tars, write_lines(tmp_path / "n.json", [line]))
+
+
+@pytest.mark.parametrize("shard_ids", [True, False])
+def test_shard_ids_and_names_are_scoped_to_their_manifest(tmp_path, shard_ids):
+    parts = [corpus(tmp_path / f"b{i}", [2, 1], seconds=lambda _, i=i: i / 8, shard_ids=shard_ids) for i in (1, 2)]
+    both = dataset(f"{tmp_path}/b{{1,2}}/audio_{{0..1}}.tar", ",".join(str(part.manifest) for part in parts))
+    assert lengths(both) == [2000] * 3 + [4000] * 3
+
+
+def test_sharded_manifests_need_no_process_group(tmp_path):
+    data = corpus(tmp_path, [2, 3])
+    for shard in range(2):
+        write_lines(
+            tmp_path / f"sharded_manifests/manifest_{shard}.json", [x for x in data.lines if x["shard_id"] == shard]
+        )
+    sharded = dataset(tmp_path, f"{tmp_path}/sharded_manifests/manifest__OP_0..1_CL_.json", shard_manifests=True)
+    assert_same(list(sharded), list(dataset(tmp_path, data.manifest)))
+
+
+def test_rows_follow_the_shards_and_ids_follow_the_manifest(tmp_path):
+    data = corpus(tmp_path, [2, 2, 2])
+    some = dataset([data.tars[2], data.tars[0]], data.manifest, return_sample_id=True)
+    assert [sample[4] for sample in some] == [4, 5, 0, 1]
+    assert len(some) == 4
+    assert some.stats.filtered == {"shard_not_given": 2}
+    assert some.get_manifest_sample(5).audio_file == "u5.wav"
+
+
+def test_renamed_tars_are_joined_by_name(tmp_path):
+    data = corpus(tmp_path, [2, 2])
+    renamed = [tar.rename(tmp_path / f"part-{number + 1}.tar") for number, tar in enumerate(data.tars)]
+    assert [sample[4] for sample in dataset(renamed, data.manifest, return_sample_id=True)] == [0, 1, 2, 3]
+
+
+def test_a_shard_is_indexed_only_when_it_is_read(tmp_path):
+    samples = corpus(tmp_path, [2, 2, 2]).dataset(cache_dir=tmp_path / "cache")
+    assert not list(tmp_path.glob("cache/index/*.arrow"))
+    assert samples[3][4] == 3
+    assert len(list(tmp_path.glob("cache/index/*.arrow"))) == 1
+
+
+def test_a_parse_function_reads_any_line_format(tmp_path):
+    data = corpus(tmp_path, [3])
+    (tmp_path / "list.txt").write_text("".join(f"{x['audio_filepath']}|{json.dumps(x['text'])}\n" for x in data.lines))
+
+    def parse(line, path):
+        assert path == str(tmp_path / "list.txt")
+        name, text = line.split("|")
+        return {"audio_file": name, "duration": None, "text": json.loads(text), "offset": None, "token_labels": None}
+
+    parsed = dataset(data.tars, tmp_path / "list.txt", manifest_parse_func=parse)
+    assert_same(list(parsed), list(dataset(data.tars, data.manifest)))
+
+
+def test_construction_fails_on_a_missing_shard_or_no_lines(tmp_path):
+    data = corpus(tmp_path, [2])
+    with pytest.raises(td.ShardError, match=r"audio_1\.tar"):
+        dataset(f"{tmp_path}/audio_{{0..1}}.tar", data.manifest)
+    with pytest.raises(td.ManifestError, match=r"No line of .* is left \(left out: \{'min_duration': 2\}\)"):
+        data.dataset(min_duration=5)
