@@ -118,6 +118,21 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def assert_resumes(dataset, **options):
+    """From before and after every step of two epochs, a fresh Loader gives what the first went on to give."""
+    loader, batches = td.Loader(dataset, num_workers=2, **options), []
+    states = [loader.state_dict()]
+    for _ in range(2):
+        for batch in loader:
+            batches.append(batch)
+            states.append(json.loads(json.dumps(loader.state_dict())))
+    for done, state in enumerate(states[:-1]):
+        resumed = td.Loader(dataset, **options)
+        resumed.load_state_dict(state)
+        assert resumed.steps_left == len(loader) - done % len(loader)
+        assert_same([batch for _ in range(resumed.epoch, 2) for batch in resumed], batches[done:])
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -130,10 +145,10 @@ def run(*command, check=True, timeout=280, **options):
     return done
 
 
-def torchrun(processes, script, *arguments, **options):
+def torchrun(processes, script, *arguments, env=None, **options):
     launcher = ["--nproc-per-node", processes, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"} | (env or {})
     return run(sys.executable, "-m", "torch.distributed.run", *launcher, script, *arguments, env=env, **options)
 
 

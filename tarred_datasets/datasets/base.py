@@ -1,9 +1,14 @@
 """What every dataset does, given a plugin's rows, `load` and `collate`."""
 
+import copy
+import hashlib
+import json
 import operator
+import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypedDict, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -11,6 +16,7 @@ from torch.utils.data import IterableDataset
 from tarred_datasets import arguments
 from tarred_datasets.datasets.iteration import Pass
 from tarred_datasets.datasets.progress import Progress
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Population, Shards
 from tarred_datasets.plan.planner import Planner
@@ -31,6 +37,7 @@ class Options(TypedDict, total=False):
     on_error: Literal["raise", "skip"]
     max_errors: int | None
     cache_dir: PathLike | None
+    transform: Callable[[Any, Context], Any] | None
 
 
 class Dataset(IterableDataset[Any], ABC):
@@ -45,6 +52,17 @@ class Dataset(IterableDataset[Any], ABC):
         self._progress = Progress()
 
     @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _describe(self) -> object:
+        """JSON that tells these samples, and their arrangement in shards, from any others."""
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._describe()).encode()).hexdigest()[:32]
+
+    @abstractmethod
     def _sources(self) -> Sources: ...
 
     @abstractmethod
@@ -53,10 +71,18 @@ class Dataset(IterableDataset[Any], ABC):
     def __iter__(self) -> Iterator[Any]:
         sources, ranks, replicate = self._sources(), max(self.world_size, 1), self.shard_strategy == "replicate"
         setup = Setup(1 if replicate else ranks, replicate, self.seed, self.shuffle_n > 0, self.shuffle_n, batch_size=1)
-        return Pass(sources, Planner(self._population(), sources.cost, setup), self._progress, self.global_rank, ranks)
+        planner = Planner(self._population(), sources.cost, setup)
+        return Pass(sources, planner, self._progress, self.global_rank, ranks, lambda: self._digest)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without this, each full pass is followed by the next epoch."""
+        # This call is the only sign that Accelerate has wrapped a DataLoader of ours, before it loses samples.
+        wrapped = sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader"
+        if wrapped and self.world_size > 1 and self.shard_strategy == "scatter":
+            raise ConfigError(
+                "Accelerate's prepare() would split this dataset again, though it is already split over "
+                f"{self.world_size} ranks. Use td.Loader, which prepare() leaves alone, or leave this unprepared."
+            )
         self._progress.set_epoch(arguments.whole("epoch", epoch))
 
     @property
@@ -69,7 +95,7 @@ class Dataset(IterableDataset[Any], ABC):
         return self._collate_fn(batch)
 
     def _collate_fn(self, batch: Sequence[Any]) -> Any:
-        return self._sources().sources[0].plugin.collate(batch, np.empty)
+        return self._sources().collate(batch, np.empty)
 
     def _is_built_in(self, collate_fn: object) -> bool:
         """Whether `collate_fn` is ours, not overridden, so that a Loader may collate unfinished samples instead."""
@@ -96,6 +122,9 @@ class TarredDataset(Dataset):
         self.on_error = arguments.one_of("on_error", options.get("on_error", "raise"), ("raise", "skip"))
         most = options.get("max_errors")
         self.max_errors = None if most is None else arguments.whole("max_errors", most)
+        self.transform = options.get("transform")
+        if self.transform is not None and not callable(self.transform):
+            raise ValueError(f"transform must be a function of a sample and its context, got {self.transform!r}")
         self._cache = Cache(options.get("cache_dir"))
         self._chosen: Ints | None = None
 
@@ -135,8 +164,42 @@ class TarredDataset(Dataset):
             raise KeyError(f"No kept sample has the file ID {file_id!r}: a base name without its last extension")
         return self[found[0]]
 
-    def _sources(self) -> Sources:
-        return Sources([Source(self, self._chosen, self.on_error == "skip", self.max_errors)])
+    def select(self, which: Iterable[int] | Iterable[bool] | Callable[[Mapping[str, Any]], object]) -> Self:
+        """A dataset of some of these samples: by indices (in their order), by a mask, or by a test of each line."""
+        if callable(which):
+            which = np.fromiter((bool(which(record)) for record in self._records()), bool, len(self))
+        indices = np.asarray(which if hasattr(which, "__array__") else list(which))
+        if indices.dtype == bool and indices.shape == (len(self),):
+            indices = np.flatnonzero(indices)
+        if not indices.size:
+            raise ValueError(f"The selection holds none of the {len(self)} samples")
+        if indices.ndim != 1 or indices.dtype.kind not in "iu":
+            raise ValueError(
+                f"Select by indices, a mask of {len(self)} or a function, got {indices.dtype} {indices.shape}"
+            )
+        if len(outside := indices[(indices < -len(self)) | (indices >= len(self))]):
+            raise IndexError(f"Indices must be within the {len(self)} samples, got {outside[0]}")
+        subset, indices = copy.copy(self), indices.astype(np.int64) % len(self)
+        subset._chosen = indices if self._chosen is None else self._chosen[indices]
+        subset._progress = Progress()
+        vars(subset).pop("_digest", None)
+        return subset
 
-    def _population(self) -> Population:
-        return Shards(self.rows.shard_bounds)
+    def _records(self) -> Iterator[Mapping[str, Any]]:
+        return map(self.rows.record, range(len(self)) if self._chosen is None else self._chosen.tolist())
+
+    def _batch_format(self) -> object:
+        """Datasets can share a batch, in a Mix, only if they agree in this."""
+        return type(self).collate.__qualname__
+
+    def _sources(self) -> Sources:
+        return Sources([Source(self, self._chosen, self.on_error == "skip", self.max_errors, self.transform)])
+
+    def _population(self) -> Shards:
+        shards = Shards(self.rows.shard_bounds)
+        return shards if self._chosen is None else shards.subset(self._chosen)
+
+    def _describe(self) -> object:
+        shards = self._population()
+        by_shard = None if shards.by_shard is None else hashlib.sha256(shards.by_shard.astype("<i8").data).hexdigest()
+        return [self.rows.digest(self._chosen), np.unique(shards.bounds).tolist(), by_shard]

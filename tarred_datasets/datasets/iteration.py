@@ -1,19 +1,31 @@
 """Direct iteration: the Loader's plan with batches of one, dealt in turn to any DataLoader workers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from tarred_datasets.datasets.progress import Progress
+from tarred_datasets.errors import StateError
 from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.schedule import Segment
+from tarred_datasets.plan.state import State
 from tarred_datasets.reader.reader import Reader, Sources, Task
 
 
 class Pass(Iterator[Any]):
     """One worker's part of one epoch, which is bound at the first `next`."""
 
-    def __init__(self, sources: Sources, planner: Planner, progress: Progress, rank: int, world_size: int) -> None:
+    def __init__(
+        self,
+        sources: Sources,
+        planner: Planner,
+        progress: Progress,
+        rank: int,
+        world_size: int,
+        digest: Callable[[], str],
+    ) -> None:
+        self._digest = digest
         self._sources = sources
         self._planner = planner
         self._progress = progress
@@ -39,13 +51,35 @@ class Pass(Iterator[Any]):
                 return samples[0]
         raise StopIteration
 
+    def state_dict(self) -> dict[str, Any]:
+        """This worker's place, for torchdata's `StatefulDataLoader`. It fits only the same ranks and workers."""
+        epoch = self._progress.epoch if self._epoch is None else self._epoch
+        history = [Segment(self._planner.setup, self._taken)] if self._taken else []
+        return State(epoch, history, self._digest(), {}).to_dict() | {"worker": self._worker()}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        state = State.from_dict(stored)
+        if state.data != self._digest():
+            raise StateError("The state was saved on other data. Start afresh, or restore the dataset as it was.")
+        if stored.get("worker") != self._worker() or any(s.setup != self._planner.setup for s in state.history):
+            raise StateError(
+                "The state was saved with another world size, worker count, seed or shuffle. Restore those; only "
+                "td.Loader can resume on another set-up."
+            )
+        self._progress.set_epoch(state.epoch)
+        self._taken = sum(segment.delivered for segment in state.history)
+        self._begin()
+
+    def _worker(self) -> list[int]:
+        return [worker.id, worker.num_workers] if (worker := get_worker_info()) else [0, 1]
+
     def _begin(self) -> None:
-        planner, worker = self._planner, get_worker_info()
+        planner, (worker, workers) = self._planner, self._worker()
         self._epoch, self._name = self._progress.begin(len(self._sources.sources))
         self._salt, stream = (self._rank, 0) if planner.setup.replicate else (0, self._rank)
         self._progress.warn_once(planner.notices())
         self._draws = planner.epoch(self._epoch, self._salt).stream(stream).draws
-        self._steps = range(worker.id, len(self._draws), worker.num_workers) if worker else range(len(self._draws))
+        self._steps = range(worker, len(self._draws), workers)
         self._end_if_done()
 
     def _end_if_done(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from tarred_datasets.audio.featurizer import WaveformFeaturizer
 from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions
@@ -15,7 +16,7 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.lines import ParseFunc
 from tarred_datasets.manifest.transcripts import ASRAudioText, AudioText, Parser
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, Array, pad, realise
+from tarred_datasets.reader.arrays import Allocate, Array, columns, pad, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.files import Member
 from tarred_datasets.shards.patterns import Paths
@@ -107,9 +108,14 @@ class _TarredAudioToTextDataset(SpeechDataset):
         return audio, torch.tensor(len(audio)), tokens, torch.tensor(len(tokens)), *sample[4:]
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
-        audio, _, tokens, _, *ids = zip(*samples, strict=True)
-        batch = (*pad(audio, np.float32, allocate), *pad(tokens, np.int64, allocate, self.pad_id))
-        return (*batch, torch.tensor(ids[0], dtype=torch.int32)) if ids else batch
+        audio, _, tokens, _, *further = columns(samples, 4)
+        batch = [*pad(audio, np.float32, allocate), *pad(tokens, np.int64, allocate, self.pad_id)]
+        if self.return_sample_id and further:
+            batch.append(torch.tensor(further.pop(0), dtype=torch.int32))
+        return (*batch, *map(default_collate, map(list, further)))
+
+    def _batch_format(self) -> object:
+        return f"text, {self.featurizer.sample_rate} Hz, pad_id={self.pad_id}, return_sample_id={self.return_sample_id}"
 
     def _tokens(self, line: int, warn: Warn) -> Array:
         parser = self.manifest_processor.parser

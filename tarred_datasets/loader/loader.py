@@ -2,23 +2,25 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tarred_datasets import arguments
 from tarred_datasets.datasets.base import Dataset
-from tarred_datasets.errors import ConfigError
+from tarred_datasets.errors import ConfigError, StateError
 from tarred_datasets.loader import ranks
 from tarred_datasets.loader.buffers import Pool
 from tarred_datasets.loader.pinning import pinned
+from tarred_datasets.loader.summary import Plan
 from tarred_datasets.loader.workers import Workers
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Schedule, Segment
 from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.state import State, checksum
 from tarred_datasets.reader.reader import Reader, Task
 from tarred_datasets.reader.stats import Report, Skipped, Stats
 
@@ -35,10 +37,18 @@ class Loader:
         dataset: Dataset,
         *,
         batch_size: int | None = None,
+        batch_duration: float | None = None,
+        batch_tokens: int | None = None,
+        quadratic_duration: float | None = None,
+        bucket_duration_bins: Sequence[float] | Sequence[Sequence[float]] | None = None,
+        bucket_batch_size: Sequence[int] | None = None,
+        bucketing: bool | None = None,
         shuffle: bool | None = None,
         seed: int | None = None,
         drop_last: bool = False,
         equal_steps: bool = True,
+        costliest_first: bool = False,
+        order_ranks: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
@@ -52,15 +62,26 @@ class Loader:
         if not isinstance(dataset, Dataset):
             raise ValueError(f"dataset must be one of this package's datasets, got {type(dataset).__name__}")
         self.dataset = dataset
-        self._setup = Setup(
+        setup = Setup(
+            streams=1 if order_ranks is None else arguments.whole("order_ranks", order_ranks, 1),
             replicate=dataset.shard_strategy == "replicate",
-            seed=dataset.seed if seed is None else arguments.whole("seed", seed, None),
-            shuffle=dataset.shuffle_n > 0 if shuffle is None else bool(shuffle),
+            seed=dataset.seed if seed is None else seed,
+            shuffle=dataset.shuffle_n > 0 if shuffle is None else shuffle,
             window=dataset.shuffle_n,
-            batch_size=arguments.whole("batch_size", batch_size, 1),
-            drop_last=bool(drop_last),
-            equal_steps=bool(equal_steps),
+            batch_size=batch_size,
+            batch_duration=batch_duration,
+            batch_tokens=batch_tokens,
+            quadratic_duration=quadratic_duration,
+            bucket_duration_bins=cast(Any, bucket_duration_bins),  # Setup brings both lists to its own form.
+            bucket_batch_size=cast(Any, bucket_batch_size),
+            drop_last=drop_last,
+            equal_steps=equal_steps,
+            costliest_first=costliest_first,
         )
+        self._setup = replace(setup, bucketing=not setup.by_count if bucketing is None else bucketing)
+        self._order_ranks = order_ranks
+        if order_ranks and setup.replicate:
+            raise ValueError('order_ranks shares the data among ranks, so it needs shard_strategy="scatter"')
         self._ranks = ranks.given(rank, world_size, group)
         if self._ranks is None and dataset.world_size:
             self._ranks = ranks.Ranks(dataset.global_rank, dataset.world_size)
@@ -81,6 +102,7 @@ class Loader:
         self._skipped: list[Skipped] = []
         self._substituted = 0
         self._pass: object = None
+        self._checksums: dict[str, int] = {}
         self._start(0)
 
     @property
@@ -102,6 +124,11 @@ class Loader:
         return Stats(self._sources.filtered(), list(self._skipped), len(self._skipped), self._substituted)
 
     @property
+    def epoch(self) -> int:
+        """The epoch of the current pass, or of the next one once its last batch is delivered."""
+        return self._epoch
+
+    @property
     def steps_left(self) -> int:
         """The batches that the current pass will still yield."""
         return len(self._schedule()) - self._taken
@@ -114,6 +141,38 @@ class Loader:
         """Choose the epoch of the next pass."""
         if arguments.whole("epoch", epoch) != self._epoch:
             self._start(int(epoch))
+
+    def plan(self, epoch: int | None = None, *, rank: int | None = None) -> Plan:
+        """Describe the current pass from its start, or else a whole `epoch`, for this rank or another."""
+        history = self._history if epoch is None else []
+        epoch = self._epoch if epoch is None else arguments.whole("epoch", epoch)
+        return Plan(self._new_schedule(epoch, history, rank), self._sources)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch delivered. It is small, JSON-able, and the same on every rank."""
+        history = self._schedule().history(self._taken)
+        return State(self._epoch, history, self.dataset._digest, self._checksums_of(history)).to_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Start the next pass at a saved place, on any world size, batch size or worker count.
+
+        A state of other data is refused. With `strict=False` it starts the first epoch that it had not begun.
+        """
+        state = State.from_dict(state_dict)
+        if state.data != self.dataset._digest:
+            difference = f"other samples (their digest is {state.data}, and this dataset's {self.dataset._digest})"
+        elif any(segment.setup.replicate != self._setup.replicate for segment in state.history):
+            difference = "another shard_strategy"
+        elif state.costs != self._checksums_of(state.history):
+            difference = "other lengths for the same samples, as after a change of tokenizer or augmentor"
+        else:
+            return self._start(state.epoch, list(state.history))
+        if strict:
+            raise StateError(
+                f"The state was saved with {difference}, so its epoch cannot be finished. Restore the dataset as it "
+                "was, or pass strict=False to go on with the next epoch."
+            )
+        return self._start(state.epoch + bool(state.history))
 
     def __iter__(self) -> Iterator[Any]:
         schedule, this_pass = self._schedule(), object()
@@ -144,6 +203,12 @@ class Loader:
         self._current: tuple[ranks.Ranks, Schedule] | None = None
         self._pass = None
 
+    def _checksums_of(self, history: Sequence[Segment]) -> dict[str, int]:
+        names = sorted({name for segment in history for name in segment.setup.costs})
+        for name in names - self._checksums.keys():
+            self._checksums[name] = checksum(self._sources.cost(name))
+        return {name: self._checksums[name] for name in names}
+
     def _find_ranks(self) -> ranks.Ranks:
         # "0 of 1" is never settled on: a script may ask for the length before its trainer starts the other ranks.
         self._ranks = self._ranks or ranks.launched()
@@ -154,9 +219,12 @@ class Loader:
             self._current = self._find_ranks(), self._new_schedule(self._epoch, self._history)
         return self._current[1]
 
-    def _new_schedule(self, epoch: int, history: list[Segment]) -> Schedule:
-        rank, world_size = self._find_ranks()
-        setup = replace(self._setup, streams=1 if self._setup.replicate else world_size)
+    def _new_schedule(self, epoch: int, history: list[Segment], rank: int | None = None) -> Schedule:
+        own, world_size = self._find_ranks()
+        rank = own if rank is None else arguments.rank_in("rank", rank, world_size)
+        if self._order_ranks and self._order_ranks % world_size:
+            raise ValueError(f"order_ranks must be a multiple of the world size {world_size}, got {self._order_ranks}")
+        setup = replace(self._setup, streams=1 if self._setup.replicate else self._order_ranks or world_size)
         if self._planner is None or self._planner.setup != setup:
             self._planner = Planner(self.dataset._population(), self._sources.cost, setup)
         if not self._planner.steps:

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -42,6 +42,7 @@ class AudioManifest:
         else:
             self._stored = Stored(_build(locations, parse_func))
         pa.default_memory_pool().release_unused()
+        self.keys = dict.fromkeys([*self.table.column_names, "file_id"])
         self._line_numbers: dict[int, Sequence[int]] = {}
         self.bounds: list[int] = json.loads(self.table.schema.metadata[b"bounds"])
 
@@ -81,6 +82,28 @@ class AudioManifest:
 
     def _file_of(self, line: int) -> int:
         return bisect.bisect_right(self.bounds, line) - 1
+
+
+class Line(Mapping[str, Any]):
+    """One line, read a key at a time. A key that only other lines have gives None."""
+
+    def __init__(self, manifest: AudioManifest, line: int) -> None:
+        self._manifest = manifest
+        self._line = line
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._manifest.keys:
+            raise KeyError(f"No manifest line has {key!r}; the keys are {', '.join(self)}")
+        if key == "file_id":
+            return file_id(self["audio_filepath"])
+        value = self._manifest.field[key](self._line)
+        return None if value != value else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._manifest.keys)
+
+    def __len__(self) -> int:
+        return len(self._manifest.keys)
 
 
 class _Fields(dict[str, columns.Column]):

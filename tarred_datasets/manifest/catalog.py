@@ -3,13 +3,15 @@
 import bisect
 import logging
 import posixpath
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tarred_datasets.errors import ManifestError, ShardError
-from tarred_datasets.manifest.audio import file_id
+from tarred_datasets.manifest.audio import Line, file_id
+from tarred_datasets.manifest.digest import digest_lines
 from tarred_datasets.manifest.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout
 from tarred_datasets.manifest.matching import Matcher, whole_recording
 from tarred_datasets.manifest.selection import Selection
@@ -88,6 +90,12 @@ class Catalog:
         """The rows of a file ID."""
         lines = self.selection.lines[self.selection.indices_by_file_id.get(key, [])]
         return [int(row) for row in np.flatnonzero(np.isin(self.lines(), lines))]
+
+    def record(self, row: int) -> Mapping[str, Any]:
+        return Line(self.manifest, self.line(row))
+
+    def digest(self, rows: NDArray[np.integer[Any]] | None) -> str:
+        return digest_lines(self.manifest, self.lines() if rows is None else self.lines()[rows])
 
     def member(self, row: int, files: OpenFiles) -> Member:
         slot = self._slot_of_row.item(row)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tarred_datasets.plan.hashing import Floats, Ints, Use, ascending, derive, permutation, uniform
-from tarred_datasets.plan.limits import Limits, cut
+from tarred_datasets.plan.limits import FULL_BATCH, Limits, cut
 from tarred_datasets.plan.order import spell_runs
 from tarred_datasets.plan.setup import Setup
 
-# Two jitters change who shares a batch. One scales lengths, and mixes most where many are alike; the other moves a
-# row by a part of its batch, and works however far apart lengths are.
-_LENGTH_JITTER = 0.008
-_PLACE_JITTER, _LEAST_PLACE_JITTER = 0.15, 2.0
+# Two jitters change who shares a batch. One scales lengths; it fades out in windows of few batches, whose padding is
+# high already. The other moves a row by a part of its batch, and works however far apart lengths are.
+_LENGTH_JITTER, _FEW_BATCHES = 0.05, 100
+_PLACE_JITTER, _LEAST_PLACE_JITTER = 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,17 @@ class Batches:
     def longest(self, length: Floats) -> Floats:
         return np.maximum.reduceat(length[self.draws % len(length)], self.bounds[:-1])
 
-    def split(self, count: int) -> "Batches":
-        """Halve the largest batches, the later first, until there are `count` or none can be halved."""
+    def shortest(self, length: Floats) -> Floats:
+        return np.minimum.reduceat(length[self.draws % len(length)], self.bounds[:-1])
+
+    def split(self, count: int, length: Floats | None) -> "Batches":
+        """Halve batches until there are `count` or none can be: the most padded by `length`, else the largest."""
         batches = self
         while len(batches) < min(count, len(self.draws)):
             sizes = batches.sizes
-            chosen = np.argsort(sizes, kind="stable")[::-1][: count - len(batches)]
+            gain = sizes if length is None else sizes * (batches.longest(length) - batches.shortest(length))
+            order = np.lexsort((sizes, gain))[::-1]
+            chosen = order[: count - len(batches) if length is None else (count - len(batches) + 1) // 2]
             batches = Batches(self.draws, np.union1d(batches.bounds, batches.bounds[chosen + 1] - sizes[chosen] // 2))
         return batches
 
@@ -61,6 +66,7 @@ class Batcher:
     rows: int
     windows: int
     size: int | None
+    turns: Ints | None
 
     def form(self, run: Ints, key: int, jitter: float) -> tuple[Batches, Ints]:
         """Return the fewest batches, window after window, and the place in the draws where each window starts."""
@@ -90,11 +96,12 @@ class Batcher:
     def _arrange(self, draws: Ints, key: int, jitter: float) -> Ints:
         setup, count = self.setup, len(draws)
         if setup.shuffle:
-            draws = draws[permutation(derive(key, Use.WINDOW), count)]
+            draws = self._shuffle(draws, derive(key, Use.WINDOW))
         if setup.bucketing:
             length = self.limits.length[draws % self.rows].astype(np.float32)
             if setup.shuffle:
-                length *= 1 + np.float32(jitter * _LENGTH_JITTER) * uniform(derive(key, Use.LENGTH_JITTER), count)
+                spread = np.float32(jitter * _LENGTH_JITTER * max(1 - _FEW_BATCHES / self._batches_in(draws), 0))
+                length *= 1 + spread * uniform(derive(key, Use.LENGTH_JITTER), count)
             draws = draws[ascending(length)[::-1]]
         if setup.bucketing and setup.shuffle and jitter:
             size = np.minimum(self.size or self.limits.limit[draws % self.rows], count).astype(np.float32)
@@ -104,6 +111,18 @@ class Batcher:
         if (group := self.limits.group) is not None:
             draws = draws[np.argsort(group[draws % self.rows], kind="stable")]
         return draws
+
+    def _batches_in(self, draws: Ints) -> float:
+        if self.size:
+            return len(draws) / self.size
+        return int(self.limits.weights(draws % self.rows).sum(dtype=np.int64)) / FULL_BATCH
+
+    def _shuffle(self, draws: Ints, key: int) -> Ints:
+        order = permutation(key, len(draws))
+        if self.turns is not None:  # Each place goes to another draw of the same source.
+            source = np.searchsorted(self.turns, draws % self.rows, side="right")
+            order[np.argsort(source, kind="stable")] = order[np.argsort(source[order], kind="stable")]
+        return draws[order]
 
     def _cut(self, draws: Ints) -> Ints:
         if self.size:

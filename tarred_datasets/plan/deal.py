@@ -32,13 +32,14 @@ class Deal:
 
     def stream(self, number: int) -> Batches:
         batcher, setup = self.batcher, self.batcher.setup
+        length = batcher.limits.length if setup.bucketing else None
         if self.pooled:
-            batches = self._pool.split(self.steps * setup.streams)
+            batches = self._pool.split(self.steps * setup.streams, length)
             batches = batches.take(np.arange(number, len(batches), setup.streams))
             batcher, edges = replace(batcher, windows=1), np.zeros(1, int)
         else:
             batches, edges = self._form(number)
-            batches = batches.split(self.steps)
+            batches = batches.split(self.steps, length)
         batches = batcher.schedule(batches, edges, derive(self.step_key, number), self.step_key)
         if setup.costliest_first and len(batches):
             batches = self._costliest_first(batches)
@@ -47,6 +48,11 @@ class Deal:
             repeats = rows.astype(np.int64) + (REPEAT + number + setup.streams * np.arange(lacking)) * batcher.rows
             batches = Batches.of(np.append(batches.draws, repeats), np.append(batches.sizes, np.ones(lacking, int)))
         return batches
+
+    def drops(self, number: int) -> int:
+        """The draws of a stream's run that `drop_last` leaves out."""
+        size = self.batcher.size
+        return max(int(self.cuts[number + 1] - self.cuts[number]) - self.steps * size, 0) if size else 0
 
     @cached_property
     def needed(self) -> int:
@@ -91,13 +97,8 @@ class Deal:
         return self.batcher.limits.weights(draws % self.batcher.rows)
 
     def _form(self, number: int) -> tuple[Batches, Ints]:
-        run, key, size = (
-            self.order[self.cuts[number] : self.cuts[number + 1]],
-            derive(self.key, number),
-            self.batcher.size,
-        )
-        if size and len(run) > self.steps * size:  # Only under drop_last.
-            spare = len(run) - self.steps * size
+        run, key = self.order[self.cuts[number] : self.cuts[number + 1]], derive(self.key, number)
+        if spare := self.drops(number):
             shuffle = self.batcher.setup.shuffle
             run = np.delete(run, permutation(derive(key, Use.DROPS), len(run))[:spare]) if shuffle else run[:-spare]
         return self.batcher.form(run, key, self.jitter)

@@ -26,10 +26,7 @@ class Limits:
 
     @cached_property
     def length(self) -> Floats:
-        setup = self._setup
-        if setup.batch_duration or setup.bucket_duration_bins:
-            return self._costs("duration")
-        return self._costs("tokens" if setup.batch_tokens else "length")
+        return self._costs(self._setup.length)
 
     @cached_property
     def group(self) -> Ints | None:

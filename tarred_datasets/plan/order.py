@@ -25,6 +25,10 @@ class Population(Protocol):
     def shards(self) -> int:
         """How many shards hold the rows."""
 
+    @property
+    def turns(self) -> Ints | None:
+        """Where each source's rows end, if the sources must keep their turns through a shuffle."""
+
     def draws(self, seed: int | None, epoch: int, salt: int) -> Ints:
         """One epoch, with each shard's rows together. No `seed` means unshuffled; `salt` changes only the order."""
 
@@ -38,6 +42,13 @@ class Shards:
 
     bounds: Ints
     by_shard: Ints | None = None
+    turns: None = None
+
+    def subset(self, rows: Ints) -> "Shards":
+        """The given rows, numbered anew in the given order. These shards' rows must be in shard order."""
+        shard = np.searchsorted(self.bounds, rows, side="right")
+        bounds = np.cumsum(np.bincount(shard, minlength=len(self.bounds)))
+        return Shards(bounds, np.argsort(shard, kind="stable") if (np.diff(shard) < 0).any() else None)
 
     @property
     def rows(self) -> int:

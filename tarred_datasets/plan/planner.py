@@ -21,21 +21,22 @@ VERSION = 1
 _LEAST_WINDOW_SHARDS, _MOST_WINDOW_SHARDS = 8, 128
 _WINDOW_ROWS, _BUCKETING_WINDOW_ROWS = 2048, 16384
 _PROBED_ROWS, _MOST_PROBES = 200_000, 6  # Small epochs vary the most and cost the least to try.
-_SLACK = 200  # One spare step in so many.
+_SLACK = 64  # One spare step in so many. Spare steps halve the most padded batches.
 
 
 class Planner:
     def __init__(self, population: Population, costs: Costs, setup: Setup) -> None:
         self.population = population
         self.setup = setup
-        self._costs = functools.cache(costs)
-        self.limits = Limits(setup, self._costs, population.rows)
+        self.costs = costs
+        self.limits = Limits(setup, costs, population.rows)
         self._seed = setup.seed if setup.shuffle else None
         self._needed: dict[tuple[int, float, bytes], int] = {}
+        self._latest: tuple[tuple[int, int], Deal] | None = None
 
     def under(self, setup: Setup) -> "Planner":
         """A planner of the same data for another set-up."""
-        return self if setup == self.setup else Planner(self.population, self._costs, setup)
+        return self if setup == self.setup else Planner(self.population, self.costs, setup)
 
     @property
     def steps(self) -> int:
@@ -63,20 +64,20 @@ class Planner:
 
     def epoch(self, epoch: int, salt: int = 0) -> Deal:
         """Plan a whole epoch. `salt` tells apart the ranks under `replicate`."""
-        steps, size = self._shape
-        deal = self._deal(self.order(epoch, salt), derive(self.setup.seed, epoch, salt), steps, size)
-        return deal if size else self._first_that_fits(deal, self._references(deal))
+        if self._latest is None or self._latest[0] != (epoch, salt):
+            self._latest = None
+            steps, size = self._shape
+            deal = self._deal(self.order(epoch, salt), derive(self.setup.seed, epoch, salt), steps, size)
+            self._latest = (epoch, salt), deal if size else self._first_that_fits(deal, self._references(deal))
+        return self._latest[1]
 
-    def rest(self, order: Ints, key: int, steps: int | None = None) -> Deal:
-        """Plan what is left of an epoch, in as few steps as it needs or else in `steps`."""
+    def rest(self, order: Ints, key: int) -> Deal:
+        """Plan what is left of an epoch, in as few steps as it needs."""
         if self.setup.by_count or len(order) < self.setup.streams:
-            own, size = self._by_count(len(order))
-        else:
-            probe = self._deal(order, key)
-            own, size = self._settle(probe, self._need(probe), self._fewest)
-        if steps is not None and steps != own:
-            own, size = steps, size or (1 if len(order) < steps * self.setup.streams else None)
-        deal = self._deal(order, key, own, size)
+            return self._deal(order, key, *self._by_count(len(order)))
+        probe = self._deal(order, key)
+        steps, size = self._settle(probe, self._need(probe), self._fewest)
+        deal = self._deal(order, key, steps, size)
         return deal if size else self._first_that_fits(deal, iter(()))
 
     @functools.cached_property
@@ -154,4 +155,6 @@ class Planner:
         wanted = max(setup.window, _BUCKETING_WINDOW_ROWS if setup.bucketing else _WINDOW_ROWS)
         window = min(max(wanted, _LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
         windows = max(1, round(len(order) / setup.streams / window))
-        return Deal(Batcher(setup, self.limits, population.rows, windows, size), order, key, key, steps)
+        return Deal(
+            Batcher(setup, self.limits, population.rows, windows, size, population.turns), order, key, key, steps
+        )

@@ -1,6 +1,7 @@
 """One rank's steps through an epoch, or through what is left of it after a resume."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,15 +40,22 @@ class Schedule:
             self._first = self._earlier.pop().delivered // self._sharing
 
     def __len__(self) -> int:
-        if self._earlier:
-            return max(sum(map(len, self.streams)) - self._first, 0)
-        return max(sum(map(self.planner.stream_steps, self._numbers)) - self._first, 0)
+        steps = map(len, self._streams) if self._earlier else map(self.planner.stream_steps, self._numbers)
+        return max(sum(steps) - self._first, 0)
+
+    def batches(self) -> Batches:
+        steps = [self[index][1] for index in range(len(self))]
+        return Batches.of(np.concatenate([np.empty(0, np.int64), *steps]), np.array(list(map(len, steps)), int))
+
+    @property
+    def drops(self) -> int:
+        return sum(map(self._deal.drops, self._numbers))
 
     def __getitem__(self, index: int) -> tuple[int, Ints]:
         """The step's number within the epoch's plan, and its draws."""
         step, turn = divmod(self._first + index, len(self._numbers))
         before = sum(-(-segment.delivered // segment.setup.streams) for segment in self._earlier)
-        return before + step, self.streams[turn][step]
+        return before + step, self._streams[turn][step]
 
     def history(self, taken: int) -> list[Segment]:
         """The epoch so far, once `taken` of these steps are delivered."""
@@ -55,21 +63,24 @@ class Schedule:
         return [*self._earlier, Segment(self.setup, delivered)] if delivered else self._earlier
 
     @cached_property
-    def streams(self) -> list[Batches]:
-        deal = self._replay(self.salt)
-        if self.setup.replicate and self._earlier and not self.setup.by_count:
-            # Each rank has consumed its own samples, so what is left may need more steps on another rank.
-            deal = self._replay(self.salt, max(self._replay(salt).steps for salt in range(self._world_size)))
-        return [deal.stream(number) for number in self._numbers]
+    def _streams(self) -> list[Batches]:
+        return [self._deal.stream(number) for number in self._numbers]
 
-    def _replay(self, salt: int, steps: int | None = None) -> Deal:
+    @cached_property
+    def _deal(self) -> Deal:
         setups = [*(segment.setup for segment in self._earlier), self.setup]
-        deal = self.planner.under(setups[0]).epoch(self.epoch, salt)
+        # Under replicate and a padded cap, each rank has consumed its own number of samples, so the steps that are
+        # left can be agreed on only by replaying every rank.
+        uneven = self.setup.replicate and self._earlier and not all(setup.by_count for setup in setups)
+        planner = self.planner.under(setups[0])
+        deals = {salt: planner.epoch(self.epoch, salt) for salt in (range(self._world_size) if uneven else [self.salt])}
         for number, (segment, setup) in enumerate(zip(self._earlier, setups[1:], strict=True), 1):
-            key = derive(setup.seed, self.epoch, salt, number)
-            rest = _undelivered(deal, segment)
-            deal = self.planner.under(setup).rest(rest, key, steps if number == len(self._earlier) else None)
-        return deal
+            planner = self.planner.under(setup)
+            for salt, deal in deals.items():
+                deals[salt] = planner.rest(_undelivered(deal, segment), derive(setup.seed, self.epoch, salt, number))
+            steps = (min if setup.drop_last and setup.by_count else max)(deal.steps for deal in deals.values())
+            deals = {salt: replace(deal, steps=steps) for salt, deal in deals.items()}
+        return deals[self.salt]
 
 
 def _undelivered(deal: Deal, segment: Segment) -> Ints:

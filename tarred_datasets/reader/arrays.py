@@ -36,6 +36,16 @@ def realise(item: Deferred | Array, dtype: DTypeLike) -> Array:
     return np.require(item, dtype, ("C", "W"))
 
 
+def columns(samples: Sequence[Any], fields: int) -> list[tuple[Any, ...]]:
+    """Samples that are tuples of at least so many fields, as one tuple per field."""
+    if not isinstance(samples[0], tuple | list) or len(samples[0]) < fields:
+        raise ValueError(
+            f"The built-in collation needs tuples that start with the dataset's own {fields} fields. "
+            "Keep that form in the transform, or give a collate_fn."
+        )
+    return list(zip(*samples, strict=True))
+
+
 def pad(
     items: Sequence[Deferred | Array | torch.Tensor], dtype: DTypeLike, allocate: Allocate, value: float = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -31,6 +31,12 @@ class Rows(Protocol):
     def find(self, key: str) -> list[int]:
         """The rows of that name."""
 
+    def record(self, row: int) -> Mapping[str, Any]:
+        """The row's metadata, for `select` and `random_split`. "file_id" is its key."""
+
+    def digest(self, rows: Ints | None) -> str:
+        """A digest of these rows, or of all, that depends on no path or time."""
+
     def member(self, row: int, files: OpenFiles) -> Member:
         """The bytes that the row needs."""
 

@@ -15,6 +15,7 @@ from tarred_datasets.plan.hashing import Floats, Ints, Use, derive
 from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.reader.protocol import Context, Plugin
 from tarred_datasets.reader.stats import Report, Skipped
+from tarred_datasets.reader.views import flatten_views
 from tarred_datasets.shards.files import OpenFiles
 
 logger = logging.getLogger("tarred_datasets")
@@ -31,6 +32,7 @@ class Source(NamedTuple):
     chosen: Ints | None
     skip_errors: bool
     max_errors: int | None
+    transform: Callable[[Any, Context], Any] | None
 
     @property
     def size(self) -> int:
@@ -53,6 +55,8 @@ class Sources:
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = list(sources)
         *self._starts, self.rows = itertools.accumulate((source.size for source in sources), initial=0)
+        self._transformed = any(source.transform for source in sources)
+        self._costs: dict[str, Floats] = {}
 
     def resolve(self, draw: int) -> tuple[int, Source, int]:
         """The source's number, the source, and the row of its plugin."""
@@ -66,8 +70,16 @@ class Sources:
         return source.plugin.rows.key(row)
 
     def cost(self, name: str) -> Floats:
-        parts = [s.plugin.cost(name)[slice(None) if s.chosen is None else s.chosen] for s in self.sources]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if name not in self._costs:
+            parts = [s.plugin.cost(name)[slice(None) if s.chosen is None else s.chosen] for s in self.sources]
+            self._costs[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._costs[name]
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        return self.sources[0].plugin.collate(flatten_views(samples) if self._transformed else samples, allocate)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sources, (self.sources,)  # A worker needs no costs.
 
     def filtered(self) -> dict[str, int]:
         return dict(sum((Counter(source.plugin.rows.filtered) for source in self.sources), Counter[str]()))
@@ -94,7 +106,7 @@ class Reader:
         self._files.close()
 
     def batch(self, task: Task, allocate: Allocate) -> tuple[Any, Report]:
-        collate = self._sources.sources[0].plugin.collate
+        collate = self._sources.collate
         if self._collate_fn is None:
             report = Report()
             try:
@@ -138,6 +150,9 @@ class Reader:
         key = (task.seed, task.epoch, task.salt, Use.SAMPLE, number, row, draw // self._sources.rows)
         context = Context(task.epoch, task.step, key, report.notices)
         sample = plugin.load(row, plugin.rows.member(row, self._files), context)
+        if source.transform is not None:
+            with context.seeded():
+                return source.transform(plugin.finish(sample), context)
         return plugin.finish(sample) if finish else sample
 
     def _substitute(self, task: Task, report: Report) -> Any:

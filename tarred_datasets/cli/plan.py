@@ -1,0 +1,83 @@
+"""`tarred plan`."""
+
+import json
+from typing import Any
+
+import click
+
+from tarred_datasets.cli.datasets import open_speech
+from tarred_datasets.cli.terminal import plain
+
+_COLUMNS = ("rank", "steps", "samples", "padding", "repeats", "drops", "bytes")
+_DATASET_OPTIONS = ("manifest", "tokenizer", "min_duration", "max_duration", "shuffle_n", "shard_strategy")
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--manifest", help="The manifest(s), if not tarred_audio_manifest.json beside the tars.")
+@click.option("--tokenizer", help="A SentencePiece model for counting tokens. Without one, characters are counted.")
+@click.option("--min-duration", type=float)
+@click.option("--max-duration", type=float)
+@click.option("--shard-strategy", type=click.Choice(["scatter", "replicate"]), default="scatter")
+@click.option("--world-size", type=click.IntRange(1), default=1, show_default=True)
+@click.option("--order-ranks", type=int)
+@click.option("--batch-size", type=int)
+@click.option("--batch-duration", type=float)
+@click.option("--batch-tokens", type=int)
+@click.option("--quadratic-duration", type=float)
+@click.option("--bucket-duration-bins", type=json.loads, metavar="JSON")
+@click.option("--bucket-batch-size", type=json.loads, metavar="JSON")
+@click.option("--bucketing/--no-bucketing", default=None)
+@click.option("--shuffle/--no-shuffle", default=True, show_default=True)
+@click.option("--shuffle-n", type=int, default=0, help="The dataset's shuffle_n. A large one changes the order.")
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--drop-last", is_flag=True)
+@click.option("--equal-steps/--no-equal-steps", default=True)
+@click.option("--costliest-first", is_flag=True)
+@click.option("--epoch", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--rank", type=click.IntRange(0), help="Show only this rank.")
+@click.option("--step", type=click.IntRange(0), help="Name the file IDs of this step, counted from 0 in the epoch.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def plan(
+    dataset: str, world_size: int, epoch: int, rank: int | None, step: int | None, as_json: bool, **options: Any
+) -> None:
+    """Show what a Loader would do with DATASET, a packed folder or a pattern of tars, without reading audio.
+
+    Options are named after the arguments of the dataset and the Loader.
+
+    \b
+    Examples:
+      tarred plan data/train --world-size 8 --batch-duration 600
+      tarred plan data/train --world-size 8 --batch-duration 600 --epoch 3 --rank 5 --step 120
+    """
+    from tarred_datasets import arguments
+    from tarred_datasets.loader.loader import Loader
+
+    opened = open_speech(dataset, **{name: options.pop(name) for name in _DATASET_OPTIONS})
+    loader = Loader(opened, rank=0, world_size=world_size, **options)
+    rows: list[dict[str, Any]] = []
+    for number in range(world_size) if rank is None else [arguments.rank_in("--rank", rank, world_size)]:
+        planned = loader.plan(epoch, rank=number)
+        if step is None:
+            rows.append({"rank": number} | {name: getattr(planned, name) for name in _COLUMNS[1:]})
+        else:
+            rows.append({"rank": number, "step": step, "file_ids": planned.file_ids(step)})
+
+    if as_json:
+        summary = {"epoch": epoch, "world_size": world_size, "filtered": opened.stats.filtered, "ranks": rows}
+        click.echo(json.dumps(summary, indent=2))
+    elif step is None:
+        _print_table(rows)
+        for reason, count in opened.stats.filtered.items():
+            click.echo(f"Left out by {reason}: {count:,}")
+    else:
+        for row in rows:
+            for file_id in row["file_ids"]:
+                click.echo(("" if len(rows) == 1 else f"{row['rank']}\t") + plain(file_id).replace("\n", "\\n"))
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    cells = [_COLUMNS, *([format(row[name], ".1%" if name == "padding" else ",") for name in _COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        click.echo("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))

@@ -1,0 +1,62 @@
+"""Random, repeatable splits of a dataset."""
+
+import json
+import math
+import numbers
+from collections.abc import Iterable
+from typing import TypeVar
+
+import numpy as np
+
+from tarred_datasets import arguments
+from tarred_datasets.datasets.base import TarredDataset
+from tarred_datasets.errors import ManifestError
+from tarred_datasets.plan.hashing import Ints, Use, derive, permutation
+from tarred_datasets.plan.mixing import apportion
+
+D = TypeVar("D", bound=TarredDataset)
+
+
+def random_split(dataset: D, lengths: Iterable[float], seed: int = 0, by: str | None = None) -> list[D]:
+    """Split into parts of the given lengths or fractions. The result is the same on every rank and machine.
+
+    With `by`, lines that agree in that manifest key stay together, so the lengths are met as nearly as that allows.
+    """
+    if not isinstance(dataset, TarredDataset):
+        raise ValueError(f"dataset must be a single dataset (split before mixing), got {type(dataset).__name__}")
+    wanted = _lengths(list(lengths), len(dataset))
+    group = np.arange(len(dataset)) if by is None else _groups(dataset, by)
+    sizes = np.bincount(group)
+    if len(sizes) < len(wanted):
+        raise ValueError(f"{len(sizes)} distinct value(s) of {by!r} cannot fill {len(wanted)} parts")
+    order = permutation(derive(arguments.whole("seed", seed, None), Use.SPLIT), len(sizes))
+    ends, part, start = np.cumsum(sizes[order]), np.empty(len(sizes), int), 0
+    for number, target in enumerate(np.cumsum(wanted)):
+        # The border nearest the target, leaving a group for this part and for each later one.
+        stop = min(max(int(np.abs(ends - target).argmin()), start) + 1, len(sizes) - (len(wanted) - 1 - number))
+        part[order[start:stop]], start = number, stop
+    return [dataset.select(part[group] == number) for number in range(len(wanted))]
+
+
+def _lengths(given: list[float], total: int) -> list[int]:
+    for length in given:
+        arguments.positive("each of lengths", length)
+    if all(isinstance(length, numbers.Integral) for length in given) and sum(given) == total:
+        return [int(length) for length in given]
+    if not math.isclose(sum(given), 1, abs_tol=1e-6):
+        raise ValueError(f"lengths must be counts that sum to {total}, or fractions that sum to 1, got {given!r}")
+    if total < len(given):
+        raise ValueError(f"{total} sample(s) cannot fill {len(given)} parts")
+    return apportion(total, [float(fraction) for fraction in given])
+
+
+def _groups(dataset: TarredDataset, key: str) -> Ints:
+    numbers: dict[str, int] = {}
+    group = np.empty(len(dataset), int)
+    for index, record in enumerate(dataset._records()):
+        if (value := record[key]) is None:
+            raise ManifestError(
+                f"The line of {record['file_id']!r} has no {key!r} to split by. Add it, or select others."
+            )
+        group[index] = numbers.setdefault(value if isinstance(value, str) else json.dumps(value), len(numbers))
+    return group

@@ -1,0 +1,55 @@
+"""What a pass will do, found without reading any audio."""
+
+import contextlib
+from functools import cached_property
+
+import numpy as np
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.plan.deal import REPEAT
+from tarred_datasets.plan.schedule import Schedule
+from tarred_datasets.reader.reader import Sources
+from tarred_datasets.shards.files import OpenFiles
+
+
+class Plan:
+    """One rank's pass. `repeats` are samples added to keep steps equal, and `drops` are lost to `drop_last`."""
+
+    def __init__(self, schedule: Schedule, sources: Sources) -> None:
+        self._schedule = schedule
+        self._sources = sources
+        self._batches = schedule.batches()
+        self.epoch = schedule.epoch
+        self.steps = len(self._batches)
+        self.samples = len(self._batches.draws)
+        self.repeats = int(np.count_nonzero(self._batches.draws // sources.rows >= REPEAT))
+        self.drops = schedule.drops
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={value}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"Plan({shown})"
+
+    @cached_property
+    def padding(self) -> float:
+        """The fraction of the padded batches that is padding, by the manifest's lengths."""
+        length = self._schedule.planner.limits.length
+        padded = float((self._batches.longest(length) * self._batches.sizes).sum()) if self.steps else 0
+        return max(1 - float(length[self._batches.draws % len(length)].sum(dtype=float)) / padded, 0) if padded else 0.0
+
+    @cached_property
+    def bytes(self) -> int:
+        """The size of the members that the pass reads from, each counted once. Finding it indexes their shards."""
+        sizes = {}
+        with OpenFiles() as files:
+            for draw in np.unique(self._batches.draws % self._sources.rows).tolist():
+                _, source, row = self._sources.resolve(draw)
+                with contextlib.suppress(*[ShardError] * source.skip_errors):
+                    member = source.plugin.rows.member(row, files)
+                    sizes[member.file, member.start] = member.size
+        return sum(sizes.values())
+
+    def file_ids(self, step: int) -> list[str]:
+        """The samples of a step, counted from 0, in the order of the batch's rows."""
+        if not -self.steps <= step < self.steps:
+            raise ValueError(f"step must be below {self.steps}, got {step}")
+        return [self._sources.key(draw) for draw in self._batches[step % self.steps].tolist()]

@@ -1,0 +1,23 @@
+"""Several views of one sample, which a transform returns as a list and a batch holds in consecutive rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tarred_datasets import arguments
+
+
+def flatten_views(samples: Sequence[Any]) -> Sequence[Any]:
+    counts = {len(s) if isinstance(s, list) and s and isinstance(s[0], tuple | list | Mapping) else 0 for s in samples}
+    if len(counts) > 1:
+        raise ValueError(f"A transform must return the same number of views for every sample, got {sorted(counts)}")
+    return samples if counts == {0} else [view for sample in samples for view in sample]
+
+
+def unfold_views(batch: Any, views: int) -> list[Any]:
+    """Split a batch whose samples have `views` views each into one batch per view. Nothing is copied."""
+    named = isinstance(batch, Mapping)
+    fields = list(batch.values() if named else batch)
+    if any(len(field) % arguments.whole("views", views, 1) for field in fields):
+        raise ValueError(f"views must divide the batch's {len(fields[0])} rows, got {views}")
+    parts = [tuple(field[view::views] for field in fields) for view in range(views)]
+    return [dict(zip(batch, part, strict=True)) for part in parts] if named else parts

@@ -1,0 +1,107 @@
+"""G5."""
+
+import json
+import shutil
+
+import pytest
+from helpers import ROOT, assert_resumes, corpus, flat, steps, write_lines
+
+import tarred_datasets as td
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return corpus(tmp_path_factory.mktemp("data"), [40, 25, 10])
+
+
+def jitter(sample, context):
+    return sample[0] + context.rng.random() + context.step, *sample[1:]
+
+
+def after(loader, count):
+    batches = iter(loader)
+    return [next(batches)[4].tolist() for _ in range(count)], json.loads(json.dumps(loader.state_dict()))
+
+
+@pytest.mark.parametrize("caps", [{"batch_size": 8}, {"batch_duration": 0.5}], ids=str)
+@pytest.mark.parametrize("strategy", ["scatter", "replicate"])
+def test_the_same_set_up_goes_on_bit_for_bit(data, caps, strategy):
+    assert_resumes(data.dataset(shuffle_n=1, transform=jitter, shard_strategy=strategy), rank=1, world_size=2, **caps)
+
+
+def test_sixteen_changes_see_the_epoch_once_with_a_small_state_that_all_ranks_share(tmp_path):
+    dataset, seen, state = corpus(tmp_path, [150] * 4).dataset(shuffle_n=1), [], None
+    for change in range(17):
+        world, caps = (
+            change % 3 + 1,
+            {"batch_size": 2 + change, "batch_duration": 0.25 + change / 64 if change % 2 else None},
+        )
+        loaders = [td.Loader(dataset, rank=rank, world_size=world, **caps) for rank in range(world)]
+        for loader in loaders:
+            loader.load_state_dict(state or loader.state_dict())
+        ids, states = zip(*(after(loader, 1) for loader in loaders), strict=True)
+        assert all(other == states[0] for other in states)
+        seen, state = seen + flat(list(ids)), states[0]
+    assert len(json.dumps(state)) < 2048
+    loader = td.Loader(dataset, batch_size=50)
+    loader.load_state_dict(state)
+    assert sorted(seen + flat(steps(loader))) == list(range(600))
+    assert (loader.epoch, loader.steps_left) == (1, 12)
+
+
+def test_a_loaded_place_survives_a_peek_and_its_own_epoch_being_set(data):
+    whole, (_, state) = (
+        use(td.Loader(data.dataset(), batch_size=8, shuffle=True)) for use in (steps, lambda x: after(x, 3))
+    )
+    loader = td.Loader(data.dataset(), batch_size=8, shuffle=True)
+    loader.load_state_dict(state)
+    assert loader.state_dict() == state
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert steps(loader) == whole[3:]
+    loader.load_state_dict(state)
+    loader.set_epoch(1)
+    assert len(steps(loader)) == len(whole)
+
+
+def test_a_resume_reads_no_consumed_audio(tmp_path):
+    data = corpus(tmp_path, [8, 8])
+    _, state = after(td.Loader(data.dataset(), batch_size=4), 2)
+    data.tars[0].write_bytes(b"gone")
+    loader = td.Loader(data.dataset(), batch_size=3)
+    loader.load_state_dict(state)
+    assert flat(steps(loader)) == list(range(8, 16))
+
+
+def test_moved_data_is_accepted_and_other_data_is_refused(data, tmp_path):
+    _, state = after(td.Loader(data.dataset(), batch_tokens=99), 2)
+    moved = data._replace(tars=shutil.copytree(data.manifest.parent, tmp_path / "moved"), manifest=tmp_path / "m.json")
+    unused = [data.lines[0] | {"duration": "99"}]
+    write_lines(
+        moved.manifest, [line | {"audio_filepath": f"/new/{line['audio_filepath']}"} for line in data.lines + unused]
+    )
+    td.Loader(moved.dataset(max_duration=5), batch_size=2).load_state_dict(state)
+
+    write_lines(moved.manifest, [data.lines[0] | {"text": "changed"}, *data.lines[1:]])
+    others = [moved.dataset(), data.dataset(max_duration=0.1), data.dataset().select(range(74, -1, -1))]
+    for other in [*others, data.dataset(shard_strategy="replicate"), data.dataset(eos_id=3)]:
+        loader = td.Loader(other, batch_size=2)
+        with pytest.raises(td.StateError, match="strict=False"):
+            loader.load_state_dict(state)
+        loader.load_state_dict(state, strict=False)
+        assert (loader.epoch, loader.steps_left) == (1, len(loader))
+
+
+@pytest.mark.parametrize("change", [{"version": 2}, {"epoch": -1}, {"segments": [[1, 1, {"x": 1}]]}, {"segments": 3}])
+def test_a_state_that_is_not_ours_is_refused(data, change):
+    loader = td.Loader(data.dataset(), batch_size=2)
+    for state in (loader.state_dict() | change, {}, None):
+        with pytest.raises(td.StateError):
+            loader.load_state_dict(state)
+
+
+def test_a_state_of_format_1_still_resumes(data):
+    stored = json.loads((ROOT / "tests/fixtures/state_v1.json").read_text())
+    loader = td.Loader(data.dataset(shuffle_n=1), batch_duration=0.4, rank=1, world_size=2)
+    loader.load_state_dict(stored["state"])
+    assert steps(loader) == stored["rest"]
