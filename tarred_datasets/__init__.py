@@ -6,7 +6,28 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from tarred_datasets.audio.augment.augmentor import AudioAugmentor as AudioAugmentor
+    from tarred_datasets.audio.augment.augmentor import process_augmentations as process_augmentations
+    from tarred_datasets.audio.augment.augmentor import register_perturbation as register_perturbation
+    from tarred_datasets.audio.features.mel import (
+        AudioToMelSpectrogramPreprocessor as AudioToMelSpectrogramPreprocessor,
+    )
+    from tarred_datasets.audio.features.torchaudio_based import AudioToMFCCPreprocessor as AudioToMFCCPreprocessor
+    from tarred_datasets.audio.features.torchaudio_based import KaldiFbank as KaldiFbank
+    from tarred_datasets.audio.features.torchaudio_based import SpectrogramAugmentation as SpectrogramAugmentation
+    from tarred_datasets.audio.featurizer import WaveformFeaturizer as WaveformFeaturizer
+    from tarred_datasets.datasets.data_layer import TarredAudioToTextDataLayer as TarredAudioToTextDataLayer
     from tarred_datasets.datasets.mix import Mix as Mix
+    from tarred_datasets.datasets.noise import AugmentationDataset as AugmentationDataset
+    from tarred_datasets.datasets.speech_to_label import (
+        TarredAudioToClassificationLabelDataset as TarredAudioToClassificationLabelDataset,
+    )
+    from tarred_datasets.datasets.speech_to_label import (
+        TarredAudioToMultiLabelDataset as TarredAudioToMultiLabelDataset,
+    )
+    from tarred_datasets.datasets.speech_to_label import (
+        TarredAudioToSpeechLabelDataset as TarredAudioToSpeechLabelDataset,
+    )
     from tarred_datasets.datasets.speech_to_text import TarredAudioToBPEDataset as TarredAudioToBPEDataset
     from tarred_datasets.datasets.speech_to_text import TarredAudioToCharDataset as TarredAudioToCharDataset
     from tarred_datasets.datasets.split import random_split as random_split
@@ -17,6 +38,7 @@ if TYPE_CHECKING:
     from tarred_datasets.errors import StateError as StateError
     from tarred_datasets.errors import TarredError as TarredError
     from tarred_datasets.loader.loader import Loader as Loader
+    from tarred_datasets.manifest.labels import ASRSpeechLabel as ASRSpeechLabel
     from tarred_datasets.manifest.transcripts import ASRAudioText as ASRAudioText
     from tarred_datasets.packing.speech import pack as pack
     from tarred_datasets.reader.views import unfold_views as unfold_views
@@ -26,11 +48,23 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, since torch alone takes seconds.
 _MODULES = {
+    "audio.augment.augmentor": ["AudioAugmentor", "process_augmentations", "register_perturbation"],
+    "audio.features.mel": ["AudioToMelSpectrogramPreprocessor"],
+    "audio.features.torchaudio_based": ["AudioToMFCCPreprocessor", "KaldiFbank", "SpectrogramAugmentation"],
+    "audio.featurizer": ["WaveformFeaturizer"],
+    "datasets.data_layer": ["TarredAudioToTextDataLayer"],
     "datasets.mix": ["Mix"],
+    "datasets.noise": ["AugmentationDataset"],
+    "datasets.speech_to_label": [
+        "TarredAudioToClassificationLabelDataset",
+        "TarredAudioToMultiLabelDataset",
+        "TarredAudioToSpeechLabelDataset",
+    ],
     "datasets.speech_to_text": ["TarredAudioToBPEDataset", "TarredAudioToCharDataset"],
     "datasets.split": ["random_split"],
     "errors": ["ConfigError", "DecodeError", "ManifestError", "ShardError", "StateError", "TarredError"],
     "loader.loader": ["Loader"],
+    "manifest.labels": ["ASRSpeechLabel"],
     "manifest.transcripts": ["ASRAudioText"],
     "packing.speech": ["pack"],
     "reader.views": ["unfold_views"],

@@ -1,5 +1,6 @@
 """Checks of arguments, so that every wrong one is reported alike: name, rule, actual value."""
 
+import difflib
 import math
 import numbers
 from collections.abc import Collection
@@ -33,3 +34,9 @@ def rank_in(name: str, rank: object, world_size: int) -> int:
     if checked >= world_size:
         raise ValueError(f"{name} must be below the world size {world_size}, got {checked}")
     return checked
+
+
+def nearest(name: object, known: Collection[str]) -> str:
+    """A sentence that suggests what a misspelt name may have meant."""
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(sorted(known))}."

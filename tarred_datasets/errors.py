@@ -23,3 +23,15 @@ class StateError(TarredError):
 
 class ConfigError(TarredError, ValueError):
     """The settings, taken together with the data, cannot give a loader."""
+
+
+class _PlainKeyError(KeyError):
+    __str__ = Exception.__str__  # A KeyError would put the whole message in quotes.
+
+
+class LabelError(ManifestError, _PlainKeyError):
+    """A `ManifestError` where NeMo raises `KeyError`."""
+
+
+class ConfigKeyError(ConfigError, _PlainKeyError):
+    """A `ConfigError` where NeMo raises `KeyError`."""

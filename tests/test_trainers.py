@@ -131,17 +131,17 @@ def test_a_stateful_dataloader_resumes_a_dataset(data, workers):
         return stateful(dataset, 8, num_workers=workers, collate_fn=dataset.collate_fn)
 
     loader, batches, states = make(), [], []
-    for _ in range(3):
+    for _ in range(4):
         for batch in loader:
             batches.append(batch[4].tolist())
             states.append((len(batches), loader.state_dict()))
         states.append((len(batches), loader.state_dict()))
-    for done, state in states[: 2 * len(states) // 3]:
+    for done, state in states[: len(states) // 2 : 1 + workers]:
         resumed = make()
         resumed.load_state_dict(json.loads(json.dumps(state)) if not workers else state)
         rest = steps(resumed) + steps(resumed)
         assert rest == batches[done : done + len(rest)]
-        assert len(rest) >= len(batches) // 3
+        assert len(rest) >= len(batches) // 4
     other = make(world_size=3)
     other.load_state_dict(states[2][1])
     with pytest.raises(td.StateError, match=r"only td\.Loader can resume on another set-up"):

@@ -1,6 +1,6 @@
 """A member, or a part of it, to float32 samples at its own rate. The format is told from the content."""
 
-from tarred_datasets.audio import flac, sndfile, wav
+from tarred_datasets.audio import containers, flac, sndfile, wav
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array, Deferred
 from tarred_datasets.shards.files import Member
@@ -26,13 +26,16 @@ def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[
         first, count = _part(member, stream.rate, stream.channels, stream.frames, offset, duration)
         if not first and stream.frames - count < stream.least_block:
             return flac.FlacSamples(member, stream, count), stream.rate
-    with sndfile.opened(member) as sound:
+    format = containers.container_format(head)
+    with containers.opened(member, format) if format else sndfile.opened(member) as sound:
         rate = sound.samplerate
         # A stream that libsndfile cannot measure claims the largest count there is.
-        frames = sound.frames if sound.frames < 1 << 62 else MAX_VALUES // sound.channels
+        frames = sound.frames if sound.frames is not None and sound.frames < 1 << 62 else MAX_VALUES // sound.channels
         first, count = _part(member, rate, sound.channels, frames, offset, duration)
         samples = sound.part(first, count)
-    if not len(samples) or (stream and len(samples) < count):
+    if not len(samples):
+        raise DecodeError(f"{member} has no frames from frame {first} on. Replace the clip, or correct its line.")
+    if stream and len(samples) < count:
         raise DecodeError(f"{member} gives {len(samples)} of {count} frames. The clip is damaged or cut; replace it.")
     return samples, rate
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from tarred_datasets import arguments
+from tarred_datasets.audio.augment.augmentor import longest_after, process_augmentations
 from tarred_datasets.audio.clips import as_channels, read_clip
 from tarred_datasets.audio.segment import Segment
-from tarred_datasets.reader.arrays import Array, Deferred, realise
-from tarred_datasets.reader.protocol import Context
+from tarred_datasets.reader.arrays import realise
 from tarred_datasets.shards.files import Member, OpenFiles
 from tarred_datasets.shards.patterns import PathLike
 
@@ -19,11 +19,9 @@ class WaveformFeaturizer:
     """Decodes, resamples and augments. `int_values` changes nothing: the result is the same float32 either way."""
 
     def __init__(self, sample_rate: int = 16000, int_values: bool = False, augmentor: Any = None) -> None:
-        if augmentor is not None and not hasattr(augmentor, "perturb"):
-            raise ValueError(f"augmentor must be an object with a perturb method, got {augmentor!r}")
         self.sample_rate = arguments.whole("sample_rate", sample_rate, 1)
         self.int_values = int_values
-        self.augmentor = augmentor
+        self.augmentor = process_augmentations(augmentor)
 
     def process(
         self,
@@ -46,10 +44,6 @@ class WaveformFeaturizer:
             self.augmentor.perturb(segment)
         return torch.from_numpy(realise(segment._samples, np.float32))
 
-
-def augment(featurizer: WaveformFeaturizer, clip: Deferred | Array, orig_sr: int | None, context: Context) -> Array:
-    """Apply the featurizer's augmentor with this sample's randomness."""
-    segment = Segment(realise(clip, np.float32), featurizer.sample_rate, orig_sr)
-    with context.seeded():
-        featurizer.augmentor.perturb(segment)
-    return realise(segment._samples, np.float32)
+    def max_augmentation_length(self, length: Any) -> Any:
+        """The most seconds that a clip of `length` seconds can have after augmentation."""
+        return longest_after(self.augmentor, length)

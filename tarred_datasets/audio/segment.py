@@ -8,12 +8,24 @@ from tarred_datasets.reader.arrays import Array
 
 
 class Segment:
-    """Float32 samples, as [T] or [T, C]. A perturbation assigns to `_samples`."""
+    """Float32 samples, as [T] or [T, C]. A perturbation assigns to `_samples`.
 
-    def __init__(self, samples: Array, sample_rate: int, orig_sr: int | None = None) -> None:
+    Within a dataset, `rng` is the sample's keyed generator and `files` the reader's descriptors.
+    """
+
+    def __init__(
+        self,
+        samples: Array,
+        sample_rate: int,
+        orig_sr: int | None = None,
+        rng: np.random.Generator | None = None,
+        files: object = None,
+    ) -> None:
         self._samples = samples
         self.sample_rate = sample_rate
         self.orig_sr = orig_sr or sample_rate
+        self.rng = rng
+        self.files = files
 
     @property
     def samples(self) -> Array:
@@ -38,6 +50,9 @@ class Segment:
         with np.errstate(divide="ignore"):
             return 10 * np.log10(np.einsum("t...,t...->...", self._samples, self._samples) / len(self._samples))
 
+    def __deepcopy__(self, memo: object) -> "Segment":
+        return Segment(self.samples, self.sample_rate, self.orig_sr, self.rng, self.files)
+
     def is_empty(self) -> bool:
         return not self._samples.any()
 
@@ -51,7 +66,7 @@ class Segment:
             self.gain_db(target_db - reference)
 
     def pad(self, pad_size: int, symmetric: bool = False) -> None:
-        ends = [(pad_size if symmetric else 0, pad_size)] + [(0, 0)] * (self._samples.ndim - 1)
+        ends = [(int(pad_size) if symmetric else 0, int(pad_size))] + [(0, 0)] * (self._samples.ndim - 1)
         self._samples = np.pad(self._samples, ends)
 
     def subsegment(self, start_time: float | None = None, end_time: float | None = None) -> None:

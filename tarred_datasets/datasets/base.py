@@ -14,7 +14,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from tarred_datasets import arguments
-from tarred_datasets.datasets.iteration import Pass
+from tarred_datasets.datasets.iteration import Pass, endless
 from tarred_datasets.datasets.progress import Progress
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
@@ -22,6 +22,7 @@ from tarred_datasets.plan.order import Population, Shards
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.reader.arrays import Allocate
+from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.protocol import Context, Rows
 from tarred_datasets.reader.reader import Reader, Source, Sources, Task
 from tarred_datasets.reader.stats import Report, Stats
@@ -42,6 +43,9 @@ class Options(TypedDict, total=False):
 
 class Dataset(IterableDataset[Any], ABC):
     """Anything that a Loader can plan and read."""
+
+    _endless = False
+    _split_among_workers = True
 
     def __init__(self, shuffle_n: int, shard_strategy: str, global_rank: int, world_size: int, seed: int) -> None:
         self.shuffle_n = arguments.whole("shuffle_n", shuffle_n or 0)
@@ -72,6 +76,8 @@ class Dataset(IterableDataset[Any], ABC):
         sources, ranks, replicate = self._sources(), max(self.world_size, 1), self.shard_strategy == "replicate"
         setup = Setup(1 if replicate else ranks, replicate, self.seed, self.shuffle_n > 0, self.shuffle_n, batch_size=1)
         planner = Planner(self._population(), sources.cost, setup)
+        if self._endless:
+            return endless(sources, planner, self._progress, self.global_rank, self._split_among_workers)
         return Pass(sources, planner, self._progress, self.global_rank, ranks, lambda: self._digest)
 
     def set_epoch(self, epoch: int) -> None:
@@ -95,7 +101,7 @@ class Dataset(IterableDataset[Any], ABC):
         return self._collate_fn(batch)
 
     def _collate_fn(self, batch: Sequence[Any]) -> Any:
-        return self._sources().collate(batch, np.empty)
+        return self._sources().collate(batch, np.empty, Collation())
 
     def _is_built_in(self, collate_fn: object) -> bool:
         """Whether `collate_fn` is ours, not overridden, so that a Loader may collate unfinished samples instead."""
@@ -128,14 +134,14 @@ class TarredDataset(Dataset):
         self._cache = Cache(options.get("cache_dir"))
         self._chosen: Ints | None = None
 
-    @abstractmethod
-    def cost(self, name: str) -> Floats: ...
+    def cost(self, name: str) -> Floats:
+        raise ValueError(f"The samples of {type(self).__name__} have no {name!r} to cap, bucket or mix by")
 
     @abstractmethod
     def load(self, row: int, member: Member, context: Context) -> Any: ...
 
-    @abstractmethod
-    def finish(self, sample: Any) -> Any: ...
+    def finish(self, sample: Any) -> Any:
+        return sample
 
     @abstractmethod
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any: ...

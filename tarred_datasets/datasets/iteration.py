@@ -1,5 +1,7 @@
 """Direct iteration: the Loader's plan with batches of one, dealt in turn to any DataLoader workers."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +13,8 @@ from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Segment
 from tarred_datasets.plan.state import State
 from tarred_datasets.reader.reader import Reader, Sources, Task
+
+_LAP = 1 << 24  # Later laps of an endless pass are numbered far from the epochs of other passes.
 
 
 class Pass(Iterator[Any]):
@@ -55,13 +59,13 @@ class Pass(Iterator[Any]):
         """This worker's place, for torchdata's `StatefulDataLoader`. It fits only the same ranks and workers."""
         epoch = self._progress.epoch if self._epoch is None else self._epoch
         history = [Segment(self._planner.setup, self._taken)] if self._taken else []
-        return State(epoch, history, self._digest(), {}).to_dict() | {"worker": self._worker()}
+        return State(epoch, history, self._digest(), {}).to_dict() | {"worker": _worker()}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         state = State.from_dict(stored)
         if state.data != self._digest():
             raise StateError("The state was saved on other data. Start afresh, or restore the dataset as it was.")
-        if stored.get("worker") != self._worker() or any(s.setup != self._planner.setup for s in state.history):
+        if stored.get("worker") != _worker() or any(s.setup != self._planner.setup for s in state.history):
             raise StateError(
                 "The state was saved with another world size, worker count, seed or shuffle. Restore those; only "
                 "td.Loader can resume on another set-up."
@@ -70,11 +74,8 @@ class Pass(Iterator[Any]):
         self._taken = sum(segment.delivered for segment in state.history)
         self._begin()
 
-    def _worker(self) -> list[int]:
-        return [worker.id, worker.num_workers] if (worker := get_worker_info()) else [0, 1]
-
     def _begin(self) -> None:
-        planner, (worker, workers) = self._planner, self._worker()
+        planner, (worker, workers) = self._planner, _worker()
         self._epoch, self._name = self._progress.begin(len(self._sources.sources))
         self._salt, stream = (self._rank, 0) if planner.setup.replicate else (0, self._rank)
         self._progress.warn_once(planner.notices())
@@ -87,3 +88,26 @@ class Pass(Iterator[Any]):
         if self._epoch is not None and self._taken >= len(self._steps):
             self._reader.close()
             self._progress.end(self._epoch, self._name)
+
+
+def endless(sources: Sources, planner: Planner, progress: Progress, rank: int, split: bool) -> Iterator[Any]:
+    """The epoch, and then ever new orders of it. The next call starts from the next epoch."""
+    epoch, name = progress.begin(len(sources.sources))
+    progress.end(epoch, name)
+    worker, workers = _worker()
+    salt, stream = (rank, 0) if planner.setup.replicate else (0, rank)
+    with contextlib.closing(Reader(sources)) as reader:
+        for lap in itertools.count(epoch, _LAP):
+            draws = planner.epoch(lap if split else lap + worker * _LAP**2, salt).stream(stream).draws
+            # A worker without a sample of its own ends, where waiting for one would hang.
+            if not (steps := range(worker, len(draws), workers) if split else range(len(draws))):
+                return
+            for step in steps:
+                samples, report = reader.samples(Task([draws.item(step)], planner.setup.seed, lap, step, salt), True)
+                progress.admit(report, sources)
+                yield samples[0]
+            progress.forget_errors()
+
+
+def _worker() -> list[int]:
+    return [worker.id, worker.num_workers] if (worker := get_worker_info()) else [0, 1]

@@ -105,7 +105,7 @@ def _require_same(what: str, values: Iterable[object]) -> None:
 def _mean_duration(dataset: Dataset) -> float:
     if isinstance(dataset, Mix):
         return sum(_mean_duration(leaf) * count for leaf, count in dataset._leaves(len(dataset))) / len(dataset)
-    return arguments.positive("a dataset's mean duration", dataset._sources().cost("duration").mean())
+    return arguments.positive("a dataset's mean duration", dataset._sources().cost("seconds").mean())
 
 
 def _checked(weights: list[float], count: int) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":

@@ -60,6 +60,11 @@ class Progress:
                 record["substituted"] += report.substituted
                 sources.admit(report, record["counts"])
 
+    def forget_errors(self) -> None:
+        """Count toward `max_errors` afresh, as at the start of an epoch."""
+        with self._shared.edit() as record:
+            record["counts"] = [0] * len(record["counts"])
+
     def warn_once(self, notices: Mapping[str, str]) -> None:
         for topic, message in notices.items():
             if topic not in self._warned:

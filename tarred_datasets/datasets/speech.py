@@ -1,21 +1,27 @@
 """What the speech datasets share: a catalog for their rows, and the clip of each."""
 
 import hashlib
+import io
+import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 import pyarrow as pa
 
+from tarred_datasets.audio.augment.augmentor import longest_after
 from tarred_datasets.audio.clips import Channels, as_channels, read_clip
 from tarred_datasets.audio.decode import measure
-from tarred_datasets.audio.featurizer import WaveformFeaturizer, augment
+from tarred_datasets.audio.featurizer import WaveformFeaturizer
+from tarred_datasets.audio.segment import Segment
 from tarred_datasets.datasets.base import Options, TarredDataset
-from tarred_datasets.errors import ManifestError
-from tarred_datasets.manifest.catalog import Catalog
+from tarred_datasets.errors import DecodeError, ManifestError, TarredError
+from tarred_datasets.manifest.catalog import open_rows
+from tarred_datasets.manifest.rows import LineRows
 from tarred_datasets.manifest.selection import Selection
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.reader.arrays import Array, Deferred
+from tarred_datasets.reader.arrays import Array, Deferred, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.reader.reader import DATA_FAULTS
 from tarred_datasets.shards.files import Member, OpenFiles
@@ -27,13 +33,14 @@ class SpeechOptions(Options, total=False):
 
 
 class SpeechDataset(TarredDataset):
-    rows: Catalog
+    rows: LineRows
+    _level: float | None = None  # The RMS level that clips are brought to before augmentation.
 
     def __init__(
         self,
-        audio_tar_filepaths: Paths,
+        audio_tar_filepaths: Paths | None,
         collection: Selection[Any],
-        featurizer: WaveformFeaturizer,
+        featurizer: Any,
         trim: bool,
         shuffle_n: int,
         shard_strategy: str,
@@ -43,6 +50,10 @@ class SpeechDataset(TarredDataset):
     ) -> None:
         selector = options.pop("channel_selector", "average")
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)  # type: ignore[misc]
+        if not (hasattr(featurizer, "process") and hasattr(featurizer, "sample_rate")):
+            raise ValueError(
+                f"featurizer must have process and sample_rate, as WaveformFeaturizer has, got {featurizer!r}"
+            )
         self.featurizer = featurizer
         self.trim = trim
         self._channel_key = selector if isinstance(selector, str) and selector != "average" else None
@@ -51,29 +62,56 @@ class SpeechDataset(TarredDataset):
             raise ValueError(
                 f'channel_selector must be None, "average", an index, indices or a manifest key, got {selector!r}'
             )
-        self.rows = Catalog(collection, audio_tar_filepaths, self._cache, strict=self.on_error == "raise")
+        self.rows = open_rows(collection, audio_tar_filepaths, self._cache, strict=self.on_error == "raise")
 
     def cost(self, name: str) -> Floats:
-        if name not in ("duration", "length"):
-            raise ValueError(f"{type(self).__name__} has no {name} to cap or bucket by; use batch_duration")
+        if name in ("duration", "length"):
+            return longest_after(self.featurizer, self._seconds())
+        return self._seconds() if name == "seconds" else super().cost(name)
+
+    def _seconds(self) -> Floats:
         manifest, lines = self.rows.manifest, self.rows.lines()
         durations = manifest.numbers("duration")[lines]
         if len(unknown := np.flatnonzero(~(durations > 0))):
-            key = [manifest.files, self.rows.shards, self.on_error, hashlib.sha256(lines[unknown].data).hexdigest()]
-            build = lambda: self._measure(unknown)  # noqa: E731
-            table = self._cache.table("durations", key, build).table if manifest.cacheable else build()
+            key = [self.rows.shards, self.on_error, hashlib.sha256(lines[unknown].data).hexdigest()]
+            build = partial(self._measure, unknown)
+            # Loose files can change unnoticed, so their lengths are not stored.
+            table = manifest.derive("durations", key, build).table if self.rows.shards else build()
             offsets = np.nan_to_num(manifest.numbers("offset")[lines[unknown]])
             durations[unknown] = np.maximum(table["seconds"].to_numpy() - offsets, 0)
         return durations
 
     def _clip(self, line: int, member: Member, context: Context) -> Deferred | Array:
         field, featurizer = self.rows.manifest.field, self.featurizer
-        channels = self._channels_of(line) if self._channel_key else self._channels
         offset, duration = field["offset"](line) or 0, field["duration"](line)
+        if getattr(featurizer.process, "__func__", None) is not WaveformFeaturizer.process:
+            return self._process(member, offset, duration, context)
+        channels = self._channels_of(line) if self._channel_key else self._channels
         clip = read_clip(member, offset, duration, featurizer.sample_rate, channels, self.trim)
-        if featurizer.augmentor is None:
+        if featurizer.augmentor is None and self._level is None:
             return clip
-        return augment(featurizer, clip, field["orig_sample_rate"](line), context)
+        rate, orig_sr = featurizer.sample_rate, field["orig_sample_rate"](line)
+        segment = Segment(realise(clip, np.float32), rate, orig_sr, context.rng, member.files)
+        if self._level is not None:
+            segment.normalize_db(self._level)
+        if featurizer.augmentor is not None:
+            with context.seeded():
+                featurizer.augmentor.perturb(segment)
+        return realise(segment._samples, np.float32)
+
+    def _process(self, member: Member, offset: float, duration: float, context: Context) -> Array:
+        """Hand the encoded file to a featurizer that is not ours."""
+        file, (offset, duration) = io.BytesIO(member.read()), (0 if math.isnan(x) else x for x in (offset, duration))
+        try:
+            with context.seeded():
+                clip = self.featurizer.process(file, offset=offset, duration=duration, trim=self.trim)
+        except (TarredError, TypeError):  # A TypeError is the program's fault, not the clip's, and is never skipped.
+            raise
+        except Exception as error:
+            raise DecodeError(f"{member} failed in the featurizer: {error!r}. Check the clip.") from error
+        if not len(clip):
+            raise DecodeError(f"{member} has no frames. Replace the clip, or correct its line.")
+        return realise(clip, np.float32)
 
     def _channels_of(self, line: int) -> Channels:
         selector = self.rows.manifest.field[str(self._channel_key)](line)

@@ -8,7 +8,6 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from tarred_datasets.audio.featurizer import WaveformFeaturizer
 from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions
@@ -16,7 +15,7 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.lines import ParseFunc
 from tarred_datasets.manifest.transcripts import ASRAudioText, AudioText, Parser
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, Array, columns, pad, realise
+from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields, pad, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.files import Member
 from tarred_datasets.shards.patterns import Paths
@@ -41,7 +40,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
 
     def __init__(
         self,
-        audio_tar_filepaths: Paths,
+        audio_tar_filepaths: Paths | None,
         manifest_filepath: Paths,
         parser: Parser,
         sample_rate: int,
@@ -112,7 +111,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
         batch = [*pad(audio, np.float32, allocate), *pad(tokens, np.int64, allocate, self.pad_id)]
         if self.return_sample_id and further:
             batch.append(torch.tensor(further.pop(0), dtype=torch.int32))
-        return (*batch, *map(default_collate, map(list, further)))
+        return (*batch, *further_fields(further))
 
     def _batch_format(self) -> object:
         return f"text, {self.featurizer.sample_rate} Hz, pad_id={self.pad_id}, return_sample_id={self.return_sample_id}"
@@ -153,7 +152,7 @@ class TarredAudioToCharDataset(_TarredAudioToTextDataset):
 
     def __init__(
         self,
-        audio_tar_filepaths: Paths,
+        audio_tar_filepaths: Paths | None,
         manifest_filepath: Paths,
         labels: Iterable[str] | None,
         sample_rate: int,
@@ -212,7 +211,7 @@ class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
 
     def __init__(
         self,
-        audio_tar_filepaths: Paths,
+        audio_tar_filepaths: Paths | None,
         manifest_filepath: Paths,
         tokenizer: Any,
         sample_rate: int,

@@ -21,6 +21,7 @@ from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Schedule, Segment
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State, checksum
+from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.reader import Reader, Task
 from tarred_datasets.reader.stats import Report, Skipped, Stats
 
@@ -58,6 +59,7 @@ class Loader:
         persistent_workers: bool = False,
         multiprocessing_context: Any = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        features: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise ValueError(f"dataset must be one of this package's datasets, got {type(dataset).__name__}")
@@ -95,7 +97,10 @@ class Loader:
 
         self._sources = dataset._sources()
         collate_fn = collate_fn or dataset.collate_fn
-        self._make_reader = partial(Reader, self._sources, None if dataset._is_built_in(collate_fn) else collate_fn)
+        modules = _modules(features, dataset)
+        self._make_reader = partial(
+            Reader, self._sources, Collation(None if dataset._is_built_in(collate_fn) else collate_fn, modules)
+        )
         self._planner: Planner | None = None
         self._workers: Workers | None = None
         self._pool = Pool(shared=False)
@@ -263,6 +268,18 @@ class Loader:
         self._skipped += report.skipped
         self._substituted += report.substituted
         self._sources.admit(report, errors)
+
+
+def _modules(features: Any, dataset: Dataset) -> list[Callable[..., Any]]:
+    several = isinstance(features, Sequence | torch.nn.Sequential | torch.nn.ModuleList)
+    modules = list(features) if several else [] if features is None else [features]
+    rate = getattr(getattr(dataset._sources().sources[0].plugin, "featurizer", None), "sample_rate", None)
+    for module in modules:
+        if not callable(module):
+            raise ValueError(f"features must be a module or a list of modules, got {module!r}")
+        if rate and getattr(module, "sample_rate", rate) != rate:
+            raise ValueError(f"features must be built for the dataset's {rate} Hz, got {module.sample_rate} Hz")
+    return modules
 
 
 class _Sampler:

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -35,12 +35,9 @@ class AudioManifest:
 
     def __init__(self, paths: Paths, cache: Cache, parse_func: ParseFunc | None = None) -> None:
         self.files = find(paths, MANIFESTS)
-        self.cacheable = parse_func is None  # What a function returns cannot be told from its name.
+        self._cache = cache if parse_func is None else None  # What a function returns cannot be told from its name.
         locations = [file.location for file in self.files]
-        if self.cacheable:
-            self._stored = cache.table("manifest", self.files, lambda: _build(locations, None))
-        else:
-            self._stored = Stored(_build(locations, parse_func))
+        self._stored = self.derive("manifest", None, lambda: _build(locations, parse_func))
         pa.default_memory_pool().release_unused()
         self.keys = dict.fromkeys([*self.table.column_names, "file_id"])
         self._line_numbers: dict[int, Sequence[int]] = {}
@@ -60,6 +57,10 @@ class AudioManifest:
     def field(self) -> dict[str, columns.Column]:
         """`field[key](line)` is that line's value, or None."""
         return _Fields(self.table)
+
+    def derive(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
+        """A table that depends only on these manifests and `key`, from the cache if it can be there."""
+        return self._cache.table(kind, [self.files, key], build) if self._cache else Stored(build())
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """The whole of `duration`, `offset` or `shard_id`, without a copy."""

@@ -1,27 +1,22 @@
 """The join of kept manifest lines with tar members: one row per sample, in shard order and then manifest order."""
 
 import bisect
-import logging
 import posixpath
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ManifestError, ShardError
-from tarred_datasets.manifest.audio import Line, file_id
-from tarred_datasets.manifest.digest import digest_lines
+from tarred_datasets.errors import ShardError
 from tarred_datasets.manifest.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout
 from tarred_datasets.manifest.matching import Matcher, whole_recording
+from tarred_datasets.manifest.rows import LineRows, LooseFiles
 from tarred_datasets.manifest.selection import Selection
 from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.files import Member, OpenFiles, find
 from tarred_datasets.shards.index import index_of, indexes_of
 from tarred_datasets.shards.patterns import SHARDS, Paths
 from tarred_datasets.shards.tar import clean_name
-
-logger = logging.getLogger("tarred_datasets")
 
 _REMEMBERED_SHARDS = 1024
 
@@ -35,15 +30,14 @@ class _Located(NamedTuple):
     damage: str
 
 
-class Catalog:
+class Catalog(LineRows):
     """Rows to manifest lines and byte ranges. A shard is indexed when one of its rows is first asked for.
 
     With `strict`, any damage to a shard fails all of its rows; without, only the rows that it took away.
     """
 
     def __init__(self, selection: Selection[Any], shard_paths: Paths, cache: Cache, strict: bool) -> None:
-        self.selection = selection
-        self.manifest = selection.manifest
+        super().__init__(selection)
         self.shards = list(dict.fromkeys(find(shard_paths, SHARDS)))
         self._cache = cache
         self._strict = strict
@@ -54,7 +48,6 @@ class Catalog:
         kept[selection.lines] = True
         for line in np.flatnonzero(kept & (layout.shard == AMBIGUOUS))[:1].tolist():
             raise layout.ambiguity(line)
-        self.filtered = dict(selection.filtered)
         if left_out := int(np.count_nonzero(kept & (layout.shard == NOT_GIVEN))):
             self.filtered["shard_not_given"] = left_out
 
@@ -66,13 +59,8 @@ class Catalog:
             shard, kept = shard[self._line_of_slot], kept[self._line_of_slot]
         self._slot_bounds: list[int] = np.searchsorted(shard, np.arange(len(self.shards) + 2, dtype=np.int32)).tolist()
         self._slot_of_row = np.arange(len(shard), dtype=np.int32)[kept & (shard >= 0)]
-        self.shard_bounds: NDArray[np.integer[Any]] = np.searchsorted(
-            self._slot_of_row, np.array(self._slot_bounds, np.int32)
-        )
+        self.shard_bounds = np.searchsorted(self._slot_of_row, np.array(self._slot_bounds, np.int32))
         self._check(layout.by_name)
-
-    def __len__(self) -> int:
-        return len(self._slot_of_row)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_located": {}}
@@ -82,20 +70,6 @@ class Catalog:
 
     def lines(self) -> NDArray[np.int32]:
         return self._line_of_slot[self._slot_of_row]
-
-    def key(self, row: int) -> str:
-        return file_id(self.manifest.field["audio_filepath"](self.line(row)))
-
-    def find(self, key: str) -> list[int]:
-        """The rows of a file ID."""
-        lines = self.selection.lines[self.selection.indices_by_file_id.get(key, [])]
-        return [int(row) for row in np.flatnonzero(np.isin(self.lines(), lines))]
-
-    def record(self, row: int) -> Mapping[str, Any]:
-        return Line(self.manifest, self.line(row))
-
-    def digest(self, rows: NDArray[np.integer[Any]] | None) -> str:
-        return digest_lines(self.manifest, self.lines() if rows is None else self.lines()[rows])
 
     def member(self, row: int, files: OpenFiles) -> Member:
         slot = self._slot_of_row.item(row)
@@ -117,13 +91,7 @@ class Catalog:
 
     def _check(self, indexed: bool) -> None:
         """Raise now what is already known to be wrong."""
-        if self.filtered:
-            logger.info("Kept %d of %d manifest lines; left out: %s", len(self), len(self.manifest), self.filtered)
-        if not len(self):
-            raise ManifestError(
-                f"No line of {self.manifest.files[0].location} is left (left out: {self.filtered}). "
-                "Loosen the filters, or check that the shards belong to this manifest."
-            )
+        self._report()
         first_absent = int(self.shard_bounds[-2])
         if self._strict and indexed and first_absent < len(self):
             for index in indexes_of(self.shards, self._cache):
@@ -144,6 +112,11 @@ class Catalog:
         if len(self._located) >= _REMEMBERED_SHARDS:
             del self._located[next(iter(self._located))]
         return self._located.setdefault(shard, _Located(starts, sizes, faults, index.damage))
+
+
+def open_rows(selection: Selection[Any], shard_paths: Paths | None, cache: Cache, strict: bool) -> LineRows:
+    """The lines' audio in the given tars or, with None for those, in loose files."""
+    return LooseFiles(selection) if shard_paths is None else Catalog(selection, shard_paths, cache, strict)
 
 
 def _match(paths: list[str], names: list[str], location: str, faults: dict[int, str]) -> NDArray[np.int64]:

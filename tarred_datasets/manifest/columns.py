@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from tarred_datasets.manifest.lines import ParseFunc, Record, read_utf8, records
+from tarred_datasets.manifest.lines import ParseFunc, Record, is_plain, read_utf8, records
 
 Column = Callable[[int], Any]
 
@@ -22,7 +22,7 @@ _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa
 
 def parse(path: str, parse_func: ParseFunc | None = None) -> pa.Table:
     """Read one file of JSON lines: with pyarrow if it can, else line by line."""
-    if parse_func is None and (table := _parse_quickly(read_utf8(path))) is not None:
+    if parse_func is None and (table := _parse_quickly(path)) is not None:
         return table
     stream = (record for _, record in records(path, parse_func))
     blocks = iter(lambda: list(islice(stream, _BLOCK_RECORDS)), [])
@@ -73,10 +73,12 @@ def accessor(table: pa.Table, name: str) -> Column:
     return lambda row: array[row].as_py()
 
 
-def _parse_quickly(data: bytes) -> pa.Table | None:
+def _parse_quickly(path: str) -> pa.Table | None:
+    data = None if is_plain(path) else read_utf8(path)  # A plain file is streamed, which halves the peak of memory.
+
     def read(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(
-            pa.BufferReader(data),
+            pa.OSFile(path) if data is None else pa.BufferReader(data),
             pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES),
             pyarrow.json.ParseOptions(explicit_schema=schema),
         )

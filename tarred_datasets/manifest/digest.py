@@ -17,6 +17,12 @@ _CHUNK = 1 << 16
 
 def digest_lines(manifest: AudioManifest, lines: NDArray[np.int32]) -> str:
     """Covers each line's base name, duration, offset and targets."""
+    key = hashlib.sha256(np.ascontiguousarray(lines).data).hexdigest()
+    stored = manifest.derive("digest", key, lambda: pa.table({"digest": [_digest(manifest, lines)]}))
+    return str(stored.table["digest"][0])
+
+
+def _digest(manifest: AudioManifest, lines: NDArray[np.int32]) -> str:
     digest = hashlib.sha256()
     for start in range(0, len(lines), _CHUNK):
         chunk = lines[start : start + _CHUNK]

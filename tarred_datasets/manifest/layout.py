@@ -42,9 +42,7 @@ class Layout:
         shard = self._from_shard_ids()
         self.by_name = shard is None
         if shard is None:
-            key = [manifest.files, shards]
-            table = cache.table("join", key, self._from_names).table if manifest.cacheable else self._from_names()
-            shard = table["shard"].to_numpy()
+            shard = manifest.derive("join", shards, self._from_names).table["shard"].to_numpy()
         self.shard: NDArray[np.int32] = shard
 
     def ambiguity(self, line: int) -> ShardError:

@@ -25,6 +25,15 @@ _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
+def is_plain(path: str) -> bool:
+    """Whether the file starts as JSON lines in UTF-8 do."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(2) == b'{"'
+    except OSError:
+        return False
+
+
 def read_utf8(path: str) -> bytes:
     """Return the file as UTF-8 without a byte-order mark, whether it is gzipped or in UTF-16 or UTF-32."""
     try:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarred_datasets import arguments
-from tarred_datasets.manifest.audio import AudioManifest, file_id
+from tarred_datasets.manifest.audio import AudioManifest, Line, file_id
 
 Entry = TypeVar("Entry")
 
@@ -24,6 +24,7 @@ class Selection(Sequence[Entry]):
         max_duration: float | None = None,
         max_utts: int | None = None,
         sort_by_duration: bool = False,
+        indexed: bool = False,
     ) -> None:
         self.manifest = manifest
         durations = manifest.numbers("duration")
@@ -43,7 +44,8 @@ class Selection(Sequence[Entry]):
         lines = np.arange(len(manifest), dtype=np.int32)[keep]
         if max_utts and arguments.whole("max_utts", max_utts) < len(lines):
             counts["max_utts"], lines = len(lines) - max_utts, lines[:max_utts]
-        if sort_by_duration:
+        self._indexed = indexed
+        if sort_by_duration and not indexed:  # NeMo does not sort an indexed collection either.
             lines = lines[np.argsort(durations[lines], kind="stable")]
         self.lines: NDArray[np.int32] = lines
         self.filtered = {reason: count for reason, count in counts.items() if count}
@@ -62,6 +64,16 @@ class Selection(Sequence[Entry]):
 
     def _entry(self, line: int) -> Entry:
         raise NotImplementedError
+
+    def _clip(self, line: int) -> tuple[str, float | None, float | None]:
+        """An entry's `audio_file`, `duration` and `offset`."""
+        record = Line(self.manifest, line)
+        return self.manifest.beside(line, record["audio_filepath"]), record["duration"], record.get("offset")
+
+    def _index(self) -> dict[str, list[int]]:
+        if not self._indexed:
+            raise AttributeError("mapping needs index_by_file_id=True")
+        return self.indices_by_file_id
 
     @cached_property
     def indices_by_file_id(self) -> dict[str, list[int]]:

@@ -1,6 +1,5 @@
 """Speech-to-text manifests as NeMo presents them."""
 
-import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -48,16 +47,12 @@ class ASRAudioText(Selection[AudioText]):
         cache_dir: PathLike | None = None,
     ) -> None:
         manifest = AudioManifest(manifests_files, Cache(cache_dir), parse_func)
-        # NeMo does not sort an indexed collection, and callers rely on its order.
-        super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration and not index_by_file_id)
+        super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         self.parser = parser
-        self._indexed = index_by_file_id
 
     @property
     def mapping(self) -> dict[str, list[int]]:
-        if not self._indexed:
-            raise AttributeError("mapping needs index_by_file_id=True")
-        return self.indices_by_file_id
+        return self._index()
 
     def text(self, line: int) -> Any:
         """The transcript: a string, or a list of spans with their languages."""
@@ -101,13 +96,13 @@ class ASRAudioText(Selection[AudioText]):
 
     def _entry(self, line: int) -> AudioText:
         field = self.manifest.field
-        duration, offset = (self.manifest.numbers(name).item(line) for name in ("duration", "offset"))
+        audio_file, duration, offset = self._clip(line)
         return AudioText(
             id=line,
-            audio_file=self.manifest.beside(line, field["audio_filepath"](line)),
-            duration=None if math.isnan(duration) else duration,
+            audio_file=audio_file,
+            duration=duration,
             text_tokens=self.tokens(line, self.parser) if self.parser else field["token_labels"](line),
-            offset=None if math.isnan(offset) else offset,
+            offset=offset,
             text_raw=self.text(line),
             speaker=field["speaker"](line),
             orig_sr=field["orig_sample_rate"](line),

@@ -13,6 +13,7 @@ import yaml
 
 from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.manifest.labels import LABEL_KEYS
 from tarred_datasets.manifest.lines import Record
 from tarred_datasets.packing.inputs import Clip, read_manifests
 from tarred_datasets.packing.names import Namer
@@ -24,7 +25,6 @@ from tarred_datasets.shards.patterns import PathLike, Paths
 FORMAT_VERSION = 1
 
 _MANIFEST = "tarred_audio_manifest.json"
-_LABEL_KEYS = {"command", "target", "label"}
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def _members(
             files.confirm()
         name = names[clip.source]
         # NeMo's label classes find further segments only as -subN, and its text classes only under the same name.
-        if uses[name] and not _LABEL_KEYS.isdisjoint(clip.record):
+        if uses[name] and clip.record.keys() & LABEL_KEYS:
             name = f"-sub{uses[name]}".join(os.path.splitext(name))
         uses[names[clip.source]] += 1
         lines.append({"audio_filepath": name, **clip.record, "shard_id": shard})

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
+from torch.utils.data import default_collate
 
+F = TypeVar("F", bound=Callable[..., Any])
 Array: TypeAlias = NDArray[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], Array]
 """Like `numpy.empty`. A Loader hands out recycled memory, which its workers share with the trainer."""
@@ -27,13 +29,35 @@ class Deferred(ABC):
         """Fill `out`, which is contiguous and has this shape."""
 
 
-def realise(item: Deferred | Array, dtype: DTypeLike) -> Array:
+def write(item: Deferred | Array | torch.Tensor, out: Array) -> None:
+    if isinstance(item, Deferred):
+        item.write(out)
+    else:
+        out[:] = item.numpy() if isinstance(item, torch.Tensor) else item
+
+
+def direct(collate_fn: F) -> F:
+    """Mark a collation that takes unfinished samples and an allocator, as a plugin's `collate` does."""
+    vars(collate_fn)["direct"] = True
+    return collate_fn
+
+
+def is_direct(collate_fn: object) -> bool:
+    return getattr(collate_fn, "direct", False) is True
+
+
+def further_fields(fields: Sequence[Sequence[Any]]) -> list[Any]:
+    """Collate what a transform has added to the end of its samples."""
+    return [default_collate(list(field)) for field in fields]
+
+
+def realise(item: Deferred | Array | torch.Tensor, dtype: DTypeLike) -> Array:
     """Return `item` as a contiguous, writable array."""
     if isinstance(item, Deferred):
         out = np.empty(item.shape, dtype)
         item.write(out)
         return out
-    return np.require(item, dtype, ("C", "W"))
+    return np.require(item.numpy() if isinstance(item, torch.Tensor) else item, dtype, ("C", "W"))
 
 
 def columns(samples: Sequence[Any], fields: int) -> list[tuple[Any, ...]]:
@@ -58,9 +82,6 @@ def pad(
     lengths = [shape[0] for shape in shapes]
     batch = allocate((len(items), max(lengths), *shapes[0][1:]), dtype)
     for row, item, length in zip(batch, items, lengths, strict=True):
-        if isinstance(item, Deferred):
-            item.write(row[:length])
-        else:
-            row[:length] = item.numpy() if isinstance(item, torch.Tensor) else item
+        write(item, row[:length])
         row[length:] = value
     return torch.from_numpy(batch), torch.from_numpy(np.array(lengths, np.int64))

@@ -84,7 +84,9 @@ class Plugin(Protocol):
     rows: Rows
 
     def cost(self, name: str) -> Floats:
-        """Each row's "duration" or "tokens", for caps, or its "length" in any unit, for bucketing."""
+        """A column: the most "duration" or "tokens" that a row can come to, for caps; its "length" in any unit, for
+        bucketing; or its "seconds" before augmentation, for mixing by hours.
+        """
 
     def load(self, row: int, member: Member, context: Context) -> Any:
         """Return a sample, whose arrays may be `Deferred`. Bad data raises a `TarredError`."""

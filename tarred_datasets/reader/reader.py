@@ -1,6 +1,7 @@
 """Draws to samples and batches. The Loader, direct iteration and indexing all read through here."""
 
 import bisect
+import contextlib
 import itertools
 import logging
 from collections import Counter
@@ -13,9 +14,9 @@ from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Floats, Ints, Use, derive
 from tarred_datasets.reader.arrays import Allocate
+from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.protocol import Context, Plugin
 from tarred_datasets.reader.stats import Report, Skipped
-from tarred_datasets.reader.views import flatten_views
 from tarred_datasets.shards.files import OpenFiles
 
 logger = logging.getLogger("tarred_datasets")
@@ -75,8 +76,8 @@ class Sources:
             self._costs[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return self._costs[name]
 
-    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
-        return self.sources[0].plugin.collate(flatten_views(samples) if self._transformed else samples, allocate)
+    def collate(self, samples: Sequence[Any], allocate: Allocate, collation: Collation) -> Any:
+        return collation(samples, self.sources[0].plugin.collate, self._transformed, allocate)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sources, (self.sources,)  # A worker needs no costs.
@@ -97,20 +98,20 @@ class Sources:
 class Reader:
     """Owns the descriptors of one process, and applies each source's `on_error`."""
 
-    def __init__(self, sources: Sources, collate_fn: Callable[[list[Any]], Any] | None = None) -> None:
+    def __init__(self, sources: Sources, collation: Collation | None = None) -> None:
         self._sources = sources
-        self._collate_fn = collate_fn
+        self._collation = collation or Collation()
         self._files = OpenFiles()
 
     def close(self) -> None:
         self._files.close()
 
     def batch(self, task: Task, allocate: Allocate) -> tuple[Any, Report]:
-        collate = self._sources.collate
-        if self._collate_fn is None:
+        if self._collation.takes_unfinished:
             report = Report()
             try:
-                batch = collate([self._load(draw, task, report, finish=False) for draw in task.draws], allocate)
+                samples = [self._load(draw, task, report, finish=False) for draw in task.draws]
+                batch = self._collate(samples, task, report, allocate)
                 self._files.confirm()
                 return batch, report
             except DATA_FAULTS:
@@ -118,11 +119,7 @@ class Reader:
                 if not any(source.skip_errors for source in self._sources.sources):
                     raise
         samples, report = self.samples(task, substitute=True)
-        if self._collate_fn is None:
-            return collate(samples, allocate), report
-        key = (task.seed, task.epoch, task.salt, Use.COLLATE, task.draws[0])
-        with Context(task.epoch, task.step, key, report.notices).seeded():
-            return self._collate_fn(samples), report
+        return self._collate(samples, task, report, allocate), report
 
     def samples(self, task: Task, substitute: bool) -> tuple[list[Any], Report]:
         """The task's readable samples, finished. With `substitute` there is always at least one."""
@@ -154,6 +151,13 @@ class Reader:
             with context.seeded():
                 return source.transform(plugin.finish(sample), context)
         return plugin.finish(sample) if finish else sample
+
+    def _collate(self, samples: list[Any], task: Task, report: Report, allocate: Allocate) -> Any:
+        context = Context(
+            task.epoch, task.step, (task.seed, task.epoch, task.salt, Use.COLLATE, task.draws[0]), report.notices
+        )
+        with context.seeded() if any(self._collation) else contextlib.nullcontext():
+            return self._sources.collate(samples, allocate, self._collation)
 
     def _substitute(self, task: Task, report: Report) -> Any:
         rows = self._sources.rows

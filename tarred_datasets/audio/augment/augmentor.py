@@ -1,0 +1,99 @@
+"""A chain of perturbations, and how one is made from a config."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets import arguments
+from tarred_datasets.audio.augment import acoustics, codecs, level, tempo
+from tarred_datasets.audio.augment.base import Drawing
+from tarred_datasets.errors import ConfigError, ConfigKeyError, TarredError
+from tarred_datasets.plan.hashing import Floats
+
+_KINDS: dict[str, type] = {
+    "gain": level.Gain,
+    "impulse": acoustics.Impulse,
+    "noise": acoustics.Noise,
+    "noise_norm": acoustics.NoiseNorm,
+    "random_segment": level.RandomSegment,
+    "rir_noise_aug": acoustics.RirAndNoise,
+    "shift": level.Shift,
+    "silence": level.Silence,
+    "speed": tempo.Speed,
+    "time_stretch": tempo.TimeStretch,
+    "transcode_aug": codecs.Transcode,
+    "white_noise": level.WhiteNoise,
+}
+
+
+class AudioAugmentor(Drawing):
+    """Applies each of `perturbations`, given as (probability, object with `perturb`), independently and in order."""
+
+    def __init__(self, perturbations: Iterable[tuple[float, Any]] | None = None, rng: int | None = None) -> None:
+        super().__init__(rng)
+        self.perturbations = list(perturbations or ())
+        for chance, perturbation in self.perturbations:
+            if not (isinstance(chance, int | float) and 0 <= chance <= 1):
+                raise ValueError(f"prob must be a number from 0 to 1, got {chance!r} for {type(perturbation).__name__}")
+
+    def perturb(self, segment: Any) -> None:
+        draws = self._generator(segment).random(len(self.perturbations))
+        for draw, (chance, perturbation) in zip(draws, self.perturbations, strict=True):
+            if draw < chance:
+                perturbation.perturb(segment)
+
+    def max_augmentation_length(self, length: Any) -> Any:
+        """The most seconds that a clip of `length` seconds can have afterwards."""
+        for chance, perturbation in self.perturbations:
+            if chance:
+                changed = longest_after(perturbation, length)
+                length = changed if chance == 1 else np.maximum(length, changed)
+        return length
+
+
+def longest_after(perturbation: Any, seconds: Floats) -> Floats:
+    """Ask an augmentor or perturbation how long it can make clips. One that does not say is taken to keep lengths."""
+    declared = getattr(perturbation, "max_augmentation_length", lambda length: length)
+    try:
+        return np.broadcast_to(declared(seconds), np.shape(seconds))
+    except (TypeError, ValueError):  # It was written for one number at a time.
+        distinct, places = np.unique(seconds, return_inverse=True)
+        return np.array([declared(length) for length in distinct.tolist()], float)[places]
+
+
+def register_perturbation(name: str, perturbation: type) -> None:
+    """Let configs name a class. It is built from the entry's options, and needs a `perturb(segment)` method."""
+    if not hasattr(perturbation, "perturb"):
+        raise ValueError(f"perturbation must be a class with a perturb method, got {perturbation!r}")
+    if _KINDS.setdefault(name, perturbation) is not perturbation:
+        raise ConfigKeyError(f"A perturbation named {name!r} exists already. Choose another name.")
+
+
+def process_augmentations(augmenter: Any, global_rank: int = 0, world_size: int = 1) -> Any:
+    """Build an augmentor from a mapping of name to `prob` and options. None and ready objects pass through."""
+    if not isinstance(augmenter, Mapping):
+        if augmenter is None or hasattr(augmenter, "perturb"):
+            return augmenter
+        raise ValueError(f"augmentor must be a mapping, or an object with a perturb method, got {augmenter!r}")
+    ranks = {"global_rank": global_rank, "world_size": world_size}
+    return AudioAugmentor(_build(name, options, ranks) for name, options in augmenter.items() if options is not None)
+
+
+def _build(name: str, given: Any, ranks: dict[str, int]) -> tuple[float, Any]:
+    if name not in _KINDS:
+        raise ConfigKeyError(f"There is no perturbation {name!r}. {arguments.nearest(name, _KINDS)}")
+    if not isinstance(given, Mapping) or given.get("prob") is None:
+        raise ConfigKeyError(f"The perturbation {name!r} has no 'prob'. Give the chance that it is applied, 0 to 1.")
+    options = {key: value for key, value in given.items() if key != "prob"}
+    known = inspect.signature(_KINDS[name]).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        for key in sorted(options.keys() - known.keys()):
+            raise ConfigError(f"The perturbation {name!r} has no option {key!r}. {arguments.nearest(key, known)}")
+    try:
+        return given["prob"], _KINDS[name](**{key: ranks[key] for key in ranks.keys() & known.keys()} | options)
+    except TarredError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"In the perturbation {name!r}, {error}.") from error

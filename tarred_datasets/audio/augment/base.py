@@ -1,0 +1,44 @@
+"""What the built-in perturbations share."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets.audio.segment import Segment
+from tarred_datasets.reader.arrays import realise
+
+
+class Drawing:
+    """Takes its draws from the segment, where a dataset has keyed them; elsewhere from `rng`, an integer seed."""
+
+    def __init__(self, rng: int | None = None) -> None:
+        self._own = None if rng is None else np.random.default_rng(rng)
+
+    def _generator(self, segment: Any) -> np.random.Generator:
+        keyed: np.random.Generator | None = getattr(segment, "rng", None)
+        return keyed or self._own or np.random.default_rng(np.random.randint(1 << 31, size=4))
+
+
+class Perturbation(Drawing, ABC):
+    def perturb(self, segment: Any) -> None:
+        """Edit a segment in place. It may be one of NeMo's."""
+        own = Segment(realise(segment._samples, np.float32), segment.sample_rate, getattr(segment, "orig_sr", None))
+        own.files = getattr(segment, "files", None)
+        self._apply(own, self._generator(segment))
+        segment._samples = realise(own._samples, np.float32)
+
+    def max_augmentation_length(self, length: Any) -> Any:
+        """The most seconds that a clip of `length` seconds (a number or an array) can have afterwards."""
+        return length
+
+    @abstractmethod
+    def _apply(self, segment: Segment, rng: np.random.Generator) -> None: ...
+
+
+def span(name: str, low: float, high: float, least: float = -np.inf) -> tuple[float, float]:
+    """Check the options `min_<name>` and `max_<name>`."""
+    if not least <= float(low) <= float(high) < np.inf:
+        floor = "" if least == -np.inf else f"{least} <= "
+        raise ValueError(f"the options must satisfy {floor}min_{name} <= max_{name}, got {low} and {high}")
+    return float(low), float(high)

@@ -1,0 +1,1 @@
+"""Features of padded batches, as torch modules."""

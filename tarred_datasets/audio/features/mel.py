@@ -1,0 +1,157 @@
+"""NeMo's log-mel spectrogram, with torch alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tarred_datasets import arguments
+from tarred_datasets.audio.features.base import WINDOWS, check_batch, samples_of
+from tarred_datasets.reader.arrays import Array
+
+_DEVIATION_GUARD = 1e-5
+_GUARDS = {"tiny": torch.finfo(torch.float32).tiny, "eps": torch.finfo(torch.float32).eps}
+# Slaney's mel scale is linear up to a knee and logarithmic above it.
+_KNEE_HERTZ, _KNEE_MELS, _MELS_PER_NEPER = 1000.0, 15.0, 27 / np.log(6.4)
+
+
+class AudioToMelSpectrogramPreprocessor(nn.Module):
+    """Audio [B, T] and lengths to float32 features [B, features, frames] and their lengths, with NeMo's arguments.
+
+    Dither and narrow-band augmentation apply only in training mode.
+    """
+
+    _window: Tensor
+    _filters: Tensor
+
+    def __init__(
+        self,
+        sample_rate: int = 16000,
+        window_size: float | None = 0.02,
+        window_stride: float | None = 0.01,
+        n_window_size: int | None = None,
+        n_window_stride: int | None = None,
+        window: str | None = "hann",
+        normalize: str | Mapping[str, Any] | None = "per_feature",
+        n_fft: int | None = None,
+        preemph: float | None = 0.97,
+        features: int = 64,
+        lowfreq: float = 0,
+        highfreq: float | None = None,
+        log: bool = True,
+        log_zero_guard_type: str = "add",
+        log_zero_guard_value: float | str = 2**-24,
+        dither: float = 1e-5,
+        pad_to: int = 16,
+        frame_splicing: int = 1,
+        exact_pad: bool = False,
+        pad_value: float = 0,
+        mag_power: float = 2.0,
+        rng: object = None,
+        nb_augmentation_prob: float = 0.0,
+        nb_max_freq: float = 4000,
+        mel_norm: str | None = "slaney",
+    ) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        self.win_length = samples_of("window_size", window_size, n_window_size, sample_rate)
+        self.hop_length = samples_of("window_stride", window_stride, n_window_stride, sample_rate)
+        self.n_fft = arguments.whole("n_fft", n_fft or 1 << (self.win_length - 1).bit_length(), self.win_length)
+        self._edge = (self.n_fft - self.hop_length * exact_pad) // 2
+        self._exact_pad = exact_pad
+        self._normalize, self._preemph, self._dither, self._power = normalize, preemph, dither, mag_power
+        self._log = arguments.one_of("log_zero_guard_type", log_zero_guard_type, ("add", "clamp")) if log else None
+        self._guard = float(_GUARDS.get(str(log_zero_guard_value), log_zero_guard_value))
+        self._pad_to, self._pad_value = arguments.whole("pad_to", pad_to or 0) or 1, pad_value
+        self._splicing = arguments.whole("frame_splicing", frame_splicing, 1)
+        self._narrow_chance = nb_augmentation_prob if nb_max_freq < sample_rate / 2 else 0
+        self._narrow_bin = int(nb_max_freq / sample_rate * self.n_fft)
+
+        taper = WINDOWS[arguments.one_of("window", window or "none", WINDOWS)](self.win_length, periodic=False)
+        left = (self.n_fft - self.win_length) // 2
+        self.register_buffer("_window", nn.functional.pad(taper, (left, self.n_fft - self.win_length - left)), False)
+        equal_areas = mel_norm is not None and bool(arguments.one_of("mel_norm", mel_norm, ["slaney"]))
+        filters = _mel_filters(sample_rate, self.n_fft, features, lowfreq, highfreq or sample_rate / 2, equal_areas)
+        self.register_buffer("_filters", torch.from_numpy(filters).float(), False)
+
+    @torch.no_grad()
+    def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        check_batch(input_signal, length)
+        audio, length = input_signal.float(), length.to(input_signal.device, torch.int64)
+        frames = self._frames(length).clamp(min=0)
+        columns = -(-max(self._frames(audio.shape[1]) + 1, 1) // self._pad_to) * self._pad_to
+        out = audio.new_full((len(audio), self._filters.shape[1] * self._splicing, columns), self._pad_value)
+        # On a CPU one clip at a time is faster: no padding is transformed, and the work stays in the cache.
+        for rows in self._groups(len(audio), one_by_one=audio.device.type == "cpu"):
+            if most := int(frames[rows].max()):
+                with torch.autocast(audio.device.type, enabled=False):
+                    values = self._compute(audio[rows, : int(length[rows].max())], length[rows], frames[rows], most)
+                out[rows, :, :most] = values.transpose(1, 2)
+        return out, frames
+
+    def _groups(self, count: int, one_by_one: bool) -> list[slice]:
+        return [slice(row, row + 1) for row in range(count)] if one_by_one else [slice(count)]
+
+    def _frames(self, length: Any) -> Any:
+        return (length + 2 * self._edge - self.n_fft) // self.hop_length
+
+    def _compute(self, audio: Tensor, length: Tensor, frames: Tensor, most: int) -> Tensor:
+        """Features as [B, most, F]."""
+        if self.training and self._dither:
+            audio = torch.randn_like(audio).mul_(self._dither).add_(audio)
+        padded = nn.functional.pad(audio, (self._edge, self._edge))
+        if self._preemph is not None:
+            padded[:, self._edge + 1 : self._edge + audio.shape[1]].sub_(audio[:, :-1], alpha=self._preemph)
+        # With exact_pad, NeMo counts a clip's length from the start of its padding, and so silences its last samples.
+        ends = length + (0 if self._exact_pad and self._preemph is not None else self._edge)
+        if len(audio) == 1:
+            padded[:, int(ends) :] = 0
+        else:
+            padded.masked_fill_(torch.arange(padded.shape[1], device=audio.device) >= ends[:, None], 0)
+
+        spectrum = torch.fft.rfft(padded.unfold(1, self.n_fft, self.hop_length)[:, :most] * self._window.float())
+        squares = torch.view_as_real(spectrum).square_()
+        energy = squares[..., 0] + squares[..., 1]
+        if self._power != 2:
+            energy.pow_(self._power / 2)
+        if self.training and self._narrow_chance:
+            energy[..., self._narrow_bin :] *= torch.rand(len(audio), 1, 1, device=audio.device) >= self._narrow_chance
+        values = energy @ self._filters.float()
+        if self._log:
+            (values.add_(self._guard) if self._log == "add" else values.clamp_(min=self._guard)).log_()
+        if self._splicing > 1:  # What NeMo's splicing comes to.
+            values = values.repeat(1, 1, self._splicing)
+        invalid = (torch.arange(most, device=audio.device) >= frames[:, None])[..., None]
+        return self._normalised(values, frames, invalid).masked_fill_(invalid, self._pad_value)
+
+    def _normalised(self, values: Tensor, frames: Tensor, invalid: Tensor) -> Tensor:
+        if isinstance(self._normalize, Mapping):
+            mean, deviation = (
+                values.new_tensor(list(self._normalize[key])).flatten() for key in ("fixed_mean", "fixed_std")
+            )
+            return (values - mean) / deviation
+        if self._normalize not in ("per_feature", "all_features"):
+            return values
+        axes = (1,) if self._normalize == "per_feature" else (1, 2)
+        count = frames[:, None, None] * (1 if len(axes) == 1 else values.shape[2])
+        values.sub_(values.masked_fill_(invalid, 0).sum(axes, keepdim=True) / count.clamp(min=1))
+        variance = values.masked_fill_(invalid, 0).square().sum(axes, keepdim=True) / (count - 1).clamp(min=1)
+        return values.div_(variance.sqrt_().add_(_DEVIATION_GUARD))
+
+
+def _mel_filters(rate: int, n_fft: int, count: int, low: float, high: float, equal_areas: bool) -> Array:
+    """Triangles that are evenly spaced in mels, as [bins, count]."""
+
+    def mels(hertz: float) -> float:
+        ratio = hertz / _KNEE_HERTZ
+        return _KNEE_MELS * ratio if ratio < 1 else float(_KNEE_MELS + _MELS_PER_NEPER * np.log(ratio))
+
+    points = np.linspace(mels(low), mels(high), arguments.whole("features", count, 1) + 2)
+    corners = _KNEE_HERTZ * np.where(
+        points < _KNEE_MELS, points / _KNEE_MELS, np.exp((points - _KNEE_MELS) / _MELS_PER_NEPER)
+    )
+    bins = np.fft.rfftfreq(n_fft, 1 / rate)
+    filters: Array = np.stack([np.interp(bins, corners[at : at + 3], [0, 1, 0]) for at in range(count)], axis=1)
+    return filters * 2 / (corners[2:] - corners[:-2]) if equal_areas else filters

@@ -1,0 +1,131 @@
+"""Features that torchaudio computes. It is given one clip at a time, so that none depends on its batch mates."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tarred_datasets import arguments
+from tarred_datasets.audio.features.base import WINDOWS, clips_of, import_torchaudio, samples_of, stack
+
+
+class KaldiFbank(nn.Module):
+    """Kaldi's log-mel filterbanks, as [B, num_mel_bins, frames] and lengths.
+
+    Audio is scaled to 16-bit values first, as Kaldi reads it. `options` are those of torchaudio's `kaldi.fbank`.
+    """
+
+    def __init__(self, sample_rate: int = 16000, num_mel_bins: int = 80, **options: Any) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        self._options = {"sample_frequency": sample_rate, "num_mel_bins": num_mel_bins} | options
+        known = inspect.signature(import_torchaudio().compliance.kaldi.fbank).parameters
+        for key in sorted(options.keys() - known.keys()):
+            raise ValueError(f"KaldiFbank has no option {key!r}. {arguments.nearest(key, known)}")
+        self._window = int(sample_rate * options.get("frame_length", known["frame_length"].default) / 1000)
+
+    @torch.no_grad()
+    def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        fbank, options = (
+            import_torchaudio().compliance.kaldi.fbank,
+            self._options | ({} if self.training else {"dither": 0}),
+        )
+        clips = (_at_least(clip, self._window) * 32768 for clip in clips_of(input_signal, length))
+        return stack([fbank(clip[None], **options) for clip in clips])
+
+
+class AudioToMFCCPreprocessor(nn.Module):
+    """Cepstral coefficients, as [B, n_mfcc, frames] and lengths, with NeMo's arguments."""
+
+    def __init__(
+        self,
+        sample_rate: int = 16000,
+        window_size: float | None = 0.02,
+        window_stride: float | None = 0.01,
+        n_window_size: int | None = None,
+        n_window_stride: int | None = None,
+        window: str | None = "hann",
+        n_fft: int | None = None,
+        lowfreq: float = 0.0,
+        highfreq: float | None = None,
+        n_mels: int = 64,
+        n_mfcc: int = 64,
+        dct_type: int = 2,
+        norm: str = "ortho",
+        log: bool = True,
+    ) -> None:
+        super().__init__()
+        self.sample_rate = sample_rate
+        size = samples_of("window_size", window_size, n_window_size, sample_rate)
+        self._n_fft = n_fft or 1 << (size - 1).bit_length()
+        mel = {
+            "win_length": size,
+            "hop_length": samples_of("window_stride", window_stride, n_window_stride, sample_rate),
+            "n_fft": self._n_fft,
+            "window_fn": WINDOWS[arguments.one_of("window", window or "none", WINDOWS)],
+            "f_min": lowfreq,
+            "f_max": highfreq,
+            "n_mels": n_mels,
+        }
+        self._mfcc = import_torchaudio().transforms.MFCC(sample_rate, n_mfcc, dct_type, norm, log, mel)
+
+    @torch.no_grad()
+    def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        return stack([self._mfcc(_at_least(clip, self._n_fft // 2 + 1)).T for clip in clips_of(input_signal, length)])
+
+
+class SpectrogramAugmentation(nn.Module):
+    """SpecAugment on [B, F, frames], in training mode and within each clip's own frames, with NeMo's arguments.
+
+    Widths are the most that a mask may cover. A `time_width` that is a float is a fraction of the clip.
+    """
+
+    def __init__(
+        self,
+        freq_masks: int = 0,
+        time_masks: int = 0,
+        freq_width: int = 10,
+        time_width: float = 10,
+        rect_masks: int = 0,
+        rect_time: int = 5,
+        rect_freq: int = 20,
+        rng: object = None,
+        mask_value: float = 0.0,
+    ) -> None:
+        super().__init__()
+        import_torchaudio()
+        if isinstance(time_width, float) and not 0 <= time_width <= 1:
+            raise ValueError(f"time_width must be whole frames, or a fraction from 0 to 1, got {time_width}")
+        self._freq_masks, self._time_masks, self._rect_masks = freq_masks, time_masks, rect_masks
+        self._freq_width, self._time_width, self._rect = freq_width, time_width, (rect_freq, rect_time)
+        self._value = mask_value
+
+    @torch.no_grad()
+    def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
+        if not self.training:
+            return input_spec
+        out = input_spec.clone()
+        for row, frames in zip(out, length.tolist(), strict=True):
+            clip, time_width = row[:, :frames], self._time_width
+            time_width = max(int(frames * time_width), 1) if isinstance(time_width, float) else time_width
+            for _ in range(self._freq_masks):
+                clip[_band(len(clip), self._freq_width)] = self._value
+            for _ in range(self._time_masks):
+                clip[:, _band(frames, time_width)] = self._value
+            for _ in range(self._rect_masks):
+                clip.masked_fill_(
+                    _band(len(clip), self._rect[0], clip.device)[:, None] & _band(frames, self._rect[1], clip.device),
+                    self._value,
+                )
+        return out
+
+
+def _band(size: int, widest: int, device: torch.device | None = None) -> Tensor:
+    """A mask of one random band along an axis."""
+    band: Tensor = import_torchaudio().functional.mask_along_axis(torch.zeros(1, size), min(widest, size) + 1, 1.0, 1)
+    return band[0].bool().to(device)
+
+
+def _at_least(clip: Tensor, samples: int) -> Tensor:
+    return nn.functional.pad(clip, (0, samples - len(clip))) if len(clip) < samples else clip

@@ -1,0 +1,52 @@
+"""Endless noise from tars, for augmentors that read it as NeMo's do."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any, Unpack
+
+from tarred_datasets.datasets.base import Options, TarredDataset
+from tarred_datasets.manifest.catalog import Catalog
+from tarred_datasets.manifest.transcripts import ASRAudioText
+from tarred_datasets.reader.arrays import Allocate
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.patterns import Paths
+
+
+class AugmentationDataset(TarredDataset):
+    """Yields (the encoded file, its file ID, its manifest entry) for every line, over and over.
+
+    Each DataLoader worker yields all of this rank's lines, in an order of its own. `next(dataset)` works too.
+    """
+
+    rows: Catalog
+    _endless = True
+    _split_among_workers = False
+    _stream: Iterator[Any] | None = None
+
+    def __init__(
+        self,
+        manifest_path: Paths,
+        tar_filepaths: Paths,
+        shuffle_n: int = 128,
+        rank: int = 0,
+        world_size: int = 1,
+        shard_strategy: str = "replicate",
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(shuffle_n, shard_strategy, rank, world_size, **options)
+        self.collection = ASRAudioText(manifest_path, index_by_file_id=True, cache_dir=options.get("cache_dir"))
+        self.rows = Catalog(self.collection, tar_filepaths, self._cache, strict=self.on_error == "raise")
+
+    def __next__(self) -> Any:
+        self._stream = self._stream or iter(self)
+        return next(self._stream)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stream": None}
+
+    def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
+        return io.BytesIO(member.read()), self.rows.key(row), self.collection._entry(self.rows.line(row))
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> list[Any]:
+        return list(samples)
