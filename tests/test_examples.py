@@ -27,3 +27,8 @@ def test_wav2vec2_hears_the_same_from_tars_and_from_files():
     from_tars, from_files = map(float, re.findall(r"(\S+)%", output))
     assert from_tars == from_files < 30
     assert "Transcripts that differ: 0" in output
+
+
+def test_speakers_are_told_apart():
+    needs_asterisk()
+    assert float(re.findall(r"accuracy (\S+)%", example("train_speaker.py", "--epochs", 3))[-1]) > 80

@@ -15,7 +15,7 @@ RATE = 16000
 
 def main() -> None:
     (HERE / "audio").mkdir(exist_ok=True)
-    lines: dict[str, list[str]] = {"train": [], "valid": []}
+    lines: dict[str, list[str]] = {"train": [], "valid": [], "speakers": []}
     for number, text in enumerate((HERE / "sentences.txt").read_text().splitlines()):
         for turn, (speaker, voice) in enumerate(VOICES.items()):
             command = ["espeak-ng", "--stdout", "-z", "-v", voice, "-s", str(160 + 10 * ((number + turn) % 3)), text]
@@ -25,6 +25,10 @@ def main() -> None:
             line = {"audio_filepath": name, "duration": len(audio) / RATE, "text": text, "speaker": speaker}
             held_out = number % 5 == 0 and turn == number // 5 % len(VOICES)
             lines["valid" if held_out else "train"].append(json.dumps(line | {"lang": "en", "synthetic": True}) + "\n")
+            if number < 4:
+                lines["speakers"].append(
+                    json.dumps({"audio_filepath": name, "duration": line["duration"], "label": speaker}) + "\n"
+                )
     for split, own in lines.items():
         (HERE / f"{split}.json").write_text("".join(own))
 
