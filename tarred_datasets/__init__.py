@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from tarred_datasets.audio.features.torchaudio_based import SpectrogramAugmentation as SpectrogramAugmentation
     from tarred_datasets.audio.featurizer import WaveformFeaturizer as WaveformFeaturizer
     from tarred_datasets.datasets.data_layer import TarredAudioToTextDataLayer as TarredAudioToTextDataLayer
+    from tarred_datasets.datasets.documents import TarredDocumentDataset as TarredDocumentDataset
     from tarred_datasets.datasets.mix import Mix as Mix
     from tarred_datasets.datasets.noise import AugmentationDataset as AugmentationDataset
+    from tarred_datasets.datasets.sentences import TarredSentenceDataset as TarredSentenceDataset
+    from tarred_datasets.datasets.sentences import TarredTranslationDataset as TarredTranslationDataset
     from tarred_datasets.datasets.speech_to_label import (
         TarredAudioToClassificationLabelDataset as TarredAudioToClassificationLabelDataset,
     )
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from tarred_datasets.datasets.speech_to_text import TarredAudioToBPEDataset as TarredAudioToBPEDataset
     from tarred_datasets.datasets.speech_to_text import TarredAudioToCharDataset as TarredAudioToCharDataset
     from tarred_datasets.datasets.split import random_split as random_split
+    from tarred_datasets.datasets.windows import TarredL2RLanguageModelingDataset as TarredL2RLanguageModelingDataset
     from tarred_datasets.errors import ConfigError as ConfigError
     from tarred_datasets.errors import DecodeError as DecodeError
     from tarred_datasets.errors import ManifestError as ManifestError
@@ -41,7 +45,10 @@ if TYPE_CHECKING:
     from tarred_datasets.manifest.labels import ASRSpeechLabel as ASRSpeechLabel
     from tarred_datasets.manifest.transcripts import ASRAudioText as ASRAudioText
     from tarred_datasets.packing.speech import pack as pack
+    from tarred_datasets.packing.text import pack_text as pack_text
+    from tarred_datasets.packing.text import pack_translation as pack_translation
     from tarred_datasets.reader.views import unfold_views as unfold_views
+    from tarred_datasets.text.huggingface import HuggingFaceTokenizer as HuggingFaceTokenizer
     from tarred_datasets.text.tokenizers import AggregateTokenizer as AggregateTokenizer
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer as SentencePieceTokenizer
     from tarred_datasets.trainers.lightning import ResumeCallback as ResumeCallback
@@ -53,8 +60,10 @@ _MODULES = {
     "audio.features.torchaudio_based": ["AudioToMFCCPreprocessor", "KaldiFbank", "SpectrogramAugmentation"],
     "audio.featurizer": ["WaveformFeaturizer"],
     "datasets.data_layer": ["TarredAudioToTextDataLayer"],
+    "datasets.documents": ["TarredDocumentDataset"],
     "datasets.mix": ["Mix"],
     "datasets.noise": ["AugmentationDataset"],
+    "datasets.sentences": ["TarredSentenceDataset", "TarredTranslationDataset"],
     "datasets.speech_to_label": [
         "TarredAudioToClassificationLabelDataset",
         "TarredAudioToMultiLabelDataset",
@@ -62,12 +71,15 @@ _MODULES = {
     ],
     "datasets.speech_to_text": ["TarredAudioToBPEDataset", "TarredAudioToCharDataset"],
     "datasets.split": ["random_split"],
+    "datasets.windows": ["TarredL2RLanguageModelingDataset"],
     "errors": ["ConfigError", "DecodeError", "ManifestError", "ShardError", "StateError", "TarredError"],
     "loader.loader": ["Loader"],
     "manifest.labels": ["ASRSpeechLabel"],
     "manifest.transcripts": ["ASRAudioText"],
     "packing.speech": ["pack"],
+    "packing.text": ["pack_text", "pack_translation"],
     "reader.views": ["unfold_views"],
+    "text.huggingface": ["HuggingFaceTokenizer"],
     "text.tokenizers": ["AggregateTokenizer", "SentencePieceTokenizer"],
     "trainers.lightning": ["ResumeCallback"],
 }

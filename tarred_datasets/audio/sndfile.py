@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import soundfile
 
-from tarred_datasets.audio.view import MemberView
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array
 from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.view import MemberView
 
 _READ_WHOLE = 1 << 20
 _BUFFER = 1 << 14

@@ -4,11 +4,16 @@ import click
 
 from tarred_datasets import __version__
 from tarred_datasets.cli.pack import pack
+from tarred_datasets.cli.pack_text import pack_text, pack_translation
 from tarred_datasets.cli.plan import plan
 from tarred_datasets.cli.terminal import Commands
 
 
-@click.group(cls=Commands, commands=[pack, plan], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands,
+    commands=[pack, pack_text, pack_translation, plan],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__)
 def main() -> None:
     """Make and examine tar-sharded datasets."""

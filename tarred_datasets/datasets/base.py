@@ -46,6 +46,9 @@ class Dataset(IterableDataset[Any], ABC):
 
     _endless = False
     _split_among_workers = True
+    _whole_batches = False  # Whether each item is a batch already, so that a Loader needs no cap.
+    _least_window = 0  # The fewest rows that bucketing should sort together.
+    _padded_costs: tuple[str, ...] = ()  # The lengths of each padded field, if there are several.
 
     def __init__(self, shuffle_n: int, shard_strategy: str, global_rank: int, world_size: int, seed: int) -> None:
         self.shuffle_n = arguments.whole("shuffle_n", shuffle_n or 0)

@@ -46,6 +46,9 @@ class Mix(Dataset):
         _require_same("shard_strategy, global_rank and world_size", map(_ranks, self.datasets))
         _require_same("kind of batch", (leaf._batch_format() for leaf, _ in self._leaves(None)))
 
+        self._whole_batches, self._padded_costs = first._whole_batches, first._padded_costs
+        self._least_window = max(dataset._least_window for dataset in self.datasets)
+
         lengths = np.array([len(dataset) for dataset in self.datasets])
         unit = np.array([_mean_duration(dataset) if by == "hours" else 1 for dataset in self.datasets])
         if weights is not None:

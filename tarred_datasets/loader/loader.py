@@ -64,12 +64,14 @@ class Loader:
         if not isinstance(dataset, Dataset):
             raise ValueError(f"dataset must be one of this package's datasets, got {type(dataset).__name__}")
         self.dataset = dataset
+        if dataset._whole_batches and not (batch_duration or batch_tokens or batch_size is not None):
+            batch_size = 1
         setup = Setup(
             streams=1 if order_ranks is None else arguments.whole("order_ranks", order_ranks, 1),
             replicate=dataset.shard_strategy == "replicate",
             seed=dataset.seed if seed is None else seed,
             shuffle=dataset.shuffle_n > 0 if shuffle is None else shuffle,
-            window=dataset.shuffle_n,
+            window=max(dataset.shuffle_n, dataset._least_window),
             batch_size=batch_size,
             batch_duration=batch_duration,
             batch_tokens=batch_tokens,
@@ -151,7 +153,7 @@ class Loader:
         """Describe the current pass from its start, or else a whole `epoch`, for this rank or another."""
         history = self._history if epoch is None else []
         epoch = self._epoch if epoch is None else arguments.whole("epoch", epoch)
-        return Plan(self._new_schedule(epoch, history, rank), self._sources)
+        return Plan(self._new_schedule(epoch, history, rank), self._sources, self.dataset._padded_costs)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered. It is small, JSON-able, and the same on every rank."""

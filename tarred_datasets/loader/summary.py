@@ -15,8 +15,8 @@ from tarred_datasets.shards.files import OpenFiles
 class Plan:
     """One rank's pass. `repeats` are samples added to keep steps equal, and `drops` are lost to `drop_last`."""
 
-    def __init__(self, schedule: Schedule, sources: Sources) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, sources: Sources, padded: tuple[str, ...]) -> None:
+        self._padded = padded or (schedule.setup.length,)
         self._sources = sources
         self._batches = schedule.batches()
         self.epoch = schedule.epoch
@@ -32,9 +32,11 @@ class Plan:
     @cached_property
     def padding(self) -> float:
         """The fraction of the padded batches that is padding, by the manifest's lengths."""
-        length = self._schedule.planner.limits.length
-        padded = float((self._batches.longest(length) * self._batches.sizes).sum()) if self.steps else 0
-        return max(1 - float(length[self._batches.draws % len(length)].sum(dtype=float)) / padded, 0) if padded else 0.0
+        batches, real, padded = self._batches, 0.0, 0.0
+        for length in map(self._sources.cost, self._padded if self.steps else ()):
+            real += float(length[batches.draws % len(length)].sum(dtype=float))
+            padded += float((batches.longest(length) * batches.sizes).sum())
+        return max(1 - real / padded, 0) if padded else 0.0
 
     @cached_property
     def bytes(self) -> int:

@@ -25,6 +25,12 @@ _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
+def encoding_of(head: bytes) -> str | None:
+    """The encoding of text that starts so, or None for UTF-8."""
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(head[:2].find(0))
+    return next((name for mark, name in _MARKS if head.startswith(mark)), unmarked)
+
+
 def is_plain(path: str) -> bool:
     """Whether the file starts as JSON lines in UTF-8 do."""
     try:
@@ -41,9 +47,7 @@ def read_utf8(path: str) -> bytes:
             data = file.read()
         if data.startswith(b"\x1f\x8b"):
             data = gzip.decompress(data)
-        encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-        if encoding is None and b"\0" in data[:2]:
-            encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+        encoding = encoding_of(data)
         return data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise ManifestError(f"{path} cannot be read: {error}. Check the file, or save it again as UTF-8.") from error

@@ -17,7 +17,7 @@ from tarred_datasets.manifest.labels import LABEL_KEYS
 from tarred_datasets.manifest.lines import Record
 from tarred_datasets.packing.inputs import Clip, read_manifests
 from tarred_datasets.packing.names import Namer
-from tarred_datasets.packing.output import whole_file, write_lines, write_tar
+from tarred_datasets.packing.output import new_folder, whole_file, write_lines, write_tar
 from tarred_datasets.packing.progress import progress_bar
 from tarred_datasets.shards.files import Member, OpenFiles
 from tarred_datasets.shards.patterns import PathLike, Paths
@@ -54,9 +54,7 @@ def pack(
     Every line that passes the filters is kept, so shards may differ by one line. As in NeMo's converter,
     `max_duration` itself is filtered out.
     """
-    num_shards, folder = arguments.whole("num_shards", num_shards, 1), Path(out).expanduser().absolute()
-    if (folder / _MANIFEST).exists():
-        raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
+    num_shards, folder = arguments.whole("num_shards", num_shards, 1), new_folder(out, _MANIFEST)
     clips, filtered = _filter(read_manifests(manifest), min_duration, max_duration)
     if len(clips) < num_shards:
         raise ConfigError(

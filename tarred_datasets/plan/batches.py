@@ -95,17 +95,20 @@ class Batcher:
 
     def _arrange(self, draws: Ints, key: int, jitter: float) -> Ints:
         setup, count = self.setup, len(draws)
+        smooth = setup.length != "tokens"  # Token counts have ties enough to need little jitter.
         if setup.shuffle:
             draws = self._shuffle(draws, derive(key, Use.WINDOW))
         if setup.bucketing:
             length = self.limits.length[draws % self.rows].astype(np.float32)
-            if setup.shuffle:
+            if setup.shuffle and smooth:
                 spread = np.float32(jitter * _LENGTH_JITTER * max(1 - _FEW_BATCHES / self._batches_in(draws), 0))
                 length *= 1 + spread * uniform(derive(key, Use.LENGTH_JITTER), count)
             draws = draws[ascending(length)[::-1]]
         if setup.bucketing and setup.shuffle and jitter:
             size = np.minimum(self.size or self.limits.limit[draws % self.rows], count).astype(np.float32)
-            reach = np.maximum(size * np.float32(_PLACE_JITTER), np.float32(_LEAST_PLACE_JITTER)) * np.float32(jitter)
+            reach = np.maximum(size * np.float32(_PLACE_JITTER * smooth), np.float32(_LEAST_PLACE_JITTER)) * np.float32(
+                jitter
+            )
             moved = np.arange(count, dtype=np.float32) + reach * uniform(derive(key, Use.PLACE_JITTER), count)
             draws = draws[ascending(moved)]
         if (group := self.limits.group) is not None:

@@ -24,6 +24,13 @@ _PROBED_ROWS, _MOST_PROBES = 200_000, 6  # Small epochs vary the most and cost t
 _SLACK = 64  # One spare step in so many. Spare steps halve the most padded batches.
 
 
+def window_rows(population: Population, least: int, bucketing: bool) -> int:
+    """About how many draws are shuffled, and sorted, together."""
+    per_shard = -(-population.rows // population.shards)
+    wanted = max(least, _BUCKETING_WINDOW_ROWS if bucketing else _WINDOW_ROWS)
+    return min(max(wanted, _LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
+
+
 class Planner:
     def __init__(self, population: Population, costs: Costs, setup: Setup) -> None:
         self.population = population
@@ -151,9 +158,7 @@ class Planner:
 
     def _deal(self, order: Ints, key: int, steps: int = 1, size: int | None = None) -> Deal:
         setup, population = self.setup, self.population
-        per_shard = -(-population.rows // population.shards)
-        wanted = max(setup.window, _BUCKETING_WINDOW_ROWS if setup.bucketing else _WINDOW_ROWS)
-        window = min(max(wanted, _LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
+        window = window_rows(population, setup.window, setup.bucketing)
         windows = max(1, round(len(order) / setup.streams / window))
         return Deal(
             Batcher(setup, self.limits, population.rows, windows, size, population.turns), order, key, key, steps

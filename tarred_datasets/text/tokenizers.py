@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sentencepiece
@@ -71,6 +71,16 @@ class SentencePieceTokenizer:
             text = text[at + len(token) :]
         ids += self._model.encode(text)
         return ids
+
+    def _encode_many(self, texts: Sequence[str], threads: int) -> list[list[int]]:
+        return (
+            list(map(self.text_to_ids, texts))
+            if self._special
+            else self._model.encode(list(texts), num_threads=threads)
+        )
+
+    def _pieces(self) -> list[str]:
+        return [*self._model.id_to_piece(list(range(self._model.get_piece_size()))), *self._special]
 
     def ids_to_text(self, ids: Iterable[int]) -> str:
         names = {index: token for token, index in self._special.items()}

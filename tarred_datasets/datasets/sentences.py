@@ -1,0 +1,166 @@
+"""Translation and sentence datasets: NeMo's pickled batches, or our sequences that are batched afresh each epoch."""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import torch
+
+from tarred_datasets.datasets.text import TextDataset, TextOptions, pad_rows
+from tarred_datasets.errors import DecodeError
+from tarred_datasets.manifest.members import MemberRows, Members
+from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.text.chunks import PICKLE_SUFFIXES, as_tokens
+from tarred_datasets.text.pickles import unpickle
+from tarred_datasets.text.store import TokenStore
+
+_SORTING_WINDOW = 200_000  # Two lengths must both agree, which takes more rows to choose from than one does.
+
+
+class _Sentences(TextDataset):
+    _sides: tuple[str, ...]
+    _pads: tuple[int | None, ...]  # For each field of a sample: its padding, or None for a mask.
+
+    def _open(self, tars: Paths | None) -> None:
+        tars = self._metadata.tars(tars)
+        self._store = TokenStore(tars, self._cache, self._strict) if self._metadata.kind else None
+        if self._store is None:
+            self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._cache, self._strict))
+            self._whole_batches = True
+        else:
+            self.rows = MemberRows(self._store.members, self._store.counts // len(self._sides))
+            self._least_window = _SORTING_WINDOW
+        self._metadata.compare("num_sequences" if self._store else "num_batches", len(self.rows))
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        fields = columns(samples, len(self._pads))
+        pairs = zip(fields, self._pads, strict=False)
+        own = (pad_rows(field, np.int32 if pad is None else np.int64, allocate, pad or 0) for field, pad in pairs)
+        return *own, *further_fields(fields[len(self._pads) :])
+
+    def finish(self, sample: tuple[Array, ...]) -> tuple[Array, ...]:
+        pairs = zip(sample, self._pads, strict=True)
+        return tuple(field.astype(np.int32 if pad is None else np.int64) for field, pad in pairs)
+
+    def _lengths(self) -> Array:
+        """[rows, sides]"""
+        if self._store is None:
+            raise ValueError(f"Each item of {self._metadata.path} is a whole batch already; give the Loader no cap")
+        return self._store.lengths().reshape(-1, len(self._sides)).astype(np.float64)
+
+    def _read(self, row: int, member: Member) -> list[Array]:
+        if self._store is not None:
+            chunk, place = self.rows.locate(row)
+            borders = self._store.borders(chunk)[place * len(self._sides) :][: len(self._sides) + 1].tolist()
+            tokens = self._store.read(chunk, member, borders[0], borders[-1])
+            return [tokens[start - borders[0] : stop - borders[0]] for start, stop in itertools.pairwise(borders)]
+        batch = unpickle(member, self._trust)
+        if not isinstance(batch, Mapping) or any(side not in batch for side in self._sides):
+            raise DecodeError(f"{member} is not a dict of {' and '.join(self._sides)}. Check the kind of dataset.")
+        matrices = [as_tokens(batch[side], 2, member) for side in self._sides]
+        if len(set(map(len, matrices))) > 1 or not all(matrix.size for matrix in matrices):
+            raise DecodeError(f"{member} has empty or unequal batches: {[m.shape for m in matrices]}. Pack it again.")
+        return matrices
+
+    def _mask(self, ids: Array, pad_id: int) -> Array:
+        """A sequence of our own format has no padding, even if a real token has the padding's ID."""
+        return np.ones(len(ids), bool) if self._store else np.not_equal(ids, pad_id)
+
+    def _batch_format(self) -> object:
+        return f"{'whole batches' if self._whole_batches else 'sequences'} with the padding {self._pads}"
+
+
+class TarredTranslationDataset(_Sentences):
+    """An item is (source, its mask, target without its last token, its mask, target without its first token)."""
+
+    _sides = ("src", "tgt")
+
+    def __init__(
+        self,
+        text_tar_filepaths: Paths | None,
+        metadata_path: PathLike,
+        encoder_tokenizer: Any,
+        decoder_tokenizer: Any,
+        shuffle_n: int = 1,
+        shard_strategy: str = "scatter",
+        global_rank: int = 0,
+        world_size: int = 0,
+        reverse_lang_direction: bool = False,
+        prepend_id: int | None = None,
+        **options: Unpack[TextOptions],
+    ) -> None:
+        super().__init__(
+            metadata_path, (None, "translation"), shuffle_n, shard_strategy, global_rank, world_size, **options
+        )
+        self.encoder_tokenizer, self.decoder_tokenizer = encoder_tokenizer, decoder_tokenizer
+        self.reverse_lang_direction, self.prepend_id = reverse_lang_direction, prepend_id
+        if prepend_id == 0:
+            warnings.warn("prepend_id is 0, which NeMo takes for none, so nothing is prepended.", stacklevel=2)
+        source, target = self._sides[::-1] if reverse_lang_direction else self._sides
+        self.src_pad_id = self._metadata.pad_id(source, encoder_tokenizer)
+        self.tgt_pad_id = self._metadata.pad_id(target, decoder_tokenizer)
+        self._pads = (self.src_pad_id, None, self.tgt_pad_id, None, self.tgt_pad_id)
+        self._open(text_tar_filepaths)
+        self._padded_costs = ("source", "target")
+
+    def cost(self, name: str) -> Floats:
+        source, target = self._lengths().T[:: -1 if self.reverse_lang_direction else 1]
+        source = source + bool(self.prepend_id)
+        if name in self._padded_costs:
+            return np.asarray(source if name == "source" else target - 1)
+        if name not in ("tokens", "length"):
+            return super().cost(name)
+        # Twice the longer side bounds the padded size of both. The fraction sorts pairs of one such size by the gap
+        # between their sides, up and down in turn, so that neighbours are alike where the size changes too.
+        longer = np.maximum(source, target)
+        tokens: Floats = 2 * longer + (1 + (source - target) / longer * (-1) ** longer) / 64
+        return tokens
+
+    def load(self, row: int, member: Member, context: Context) -> tuple[Array, ...]:
+        source, target = self._read(row, member)[:: -1 if self.reverse_lang_direction else 1]
+        if self.prepend_id:
+            source = np.insert(source.astype(np.int64, copy=False), 0, self.prepend_id, axis=-1)
+        shifted = target[..., :-1]
+        return (
+            source,
+            self._mask(source, self.src_pad_id),
+            shifted,
+            self._mask(shifted, self.tgt_pad_id),
+            target[..., 1:],
+        )
+
+
+class TarredSentenceDataset(_Sentences):
+    """An item is (token IDs, their mask)."""
+
+    _sides = ("src",)
+
+    def __init__(
+        self,
+        text_tar_filepaths: Paths | None,
+        metadata_path: PathLike,
+        tokenizer: Any,
+        shuffle_n: int = 1,
+        shard_strategy: str = "scatter",
+        global_rank: int = 0,
+        world_size: int = 0,
+        **options: Unpack[TextOptions],
+    ) -> None:
+        super().__init__(metadata_path, (None, "text"), shuffle_n, shard_strategy, global_rank, world_size, **options)
+        self.tokenizer = tokenizer
+        self.pad_id = self._metadata.pad_id("text", tokenizer)
+        self._pads = (self.pad_id, None)
+        self._open(text_tar_filepaths)
+
+    def cost(self, name: str) -> Floats:
+        return self._lengths()[:, 0] if name in ("tokens", "length") else super().cost(name)
+
+    def load(self, row: int, member: Member, context: Context) -> tuple[Array, ...]:
+        (ids,) = self._read(row, member)
+        return ids, self._mask(ids, self.pad_id)

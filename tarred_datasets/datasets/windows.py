@@ -1,0 +1,151 @@
+"""Windows of a token stream, for left-to-right language models."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from tarred_datasets import arguments
+from tarred_datasets.datasets.text import TextDataset, TextOptions, pad_rows
+from tarred_datasets.errors import ConfigError, DecodeError
+from tarred_datasets.manifest.members import MemberRows, Members
+from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.plan.planner import window_rows
+from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.text.chunks import PICKLE_SUFFIXES, describe_npy, narrowest, read_pickled
+from tarred_datasets.text.store import TOKENS
+
+
+class TarredL2RLanguageModelingDataset(TextDataset):
+    """An item is (IDs [L], a float32 mask, labels [L] one token ahead). An epoch has every window of every chunk.
+
+    Direct iteration never ends, as in NeMo. In our own format each chunk's tail is a last, padded window.
+    """
+
+    _endless = True
+
+    def __init__(
+        self,
+        text_tar_filepaths: Paths | None,
+        metadata_path: PathLike,
+        tokenizer: Any,
+        max_seq_length: int = 512,
+        batch_step: int | None = None,
+        shuffle_n: int = 1,
+        shard_strategy: str = "scatter",
+        global_rank: int = 0,
+        world_size: int = 0,
+        **options: Unpack[TextOptions],
+    ) -> None:
+        super().__init__(metadata_path, (None, "text"), shuffle_n, shard_strategy, global_rank, world_size, **options)
+        self.tokenizer = tokenizer
+        self.pad_id = self._metadata.pad_id("text", tokenizer)
+        self.max_seq_length = arguments.whole("max_seq_length", max_seq_length, 1)
+        self.batch_step = arguments.whole("batch_step", batch_step or max_seq_length, 1)
+
+        suffixes = (TOKENS,) if self._metadata.kind else (".npy", *PICKLE_SUFFIXES)
+        members = Members(self._metadata.tars(text_tar_filepaths), suffixes, self._cache, self._strict)
+        table = members.derive("chunks", [self._strict, self._trust], lambda: self._measure(members)).table
+        tokens, types = table["tokens"].to_numpy(), [kind and np.dtype(kind) for kind in table["type"].to_pylist()]
+        self._layout = list(zip(table["start"].to_pylist(), types, tokens.tolist(), strict=True))
+        self._metadata.compare("num_chunks", len(members))
+        self._metadata.compare("num_text", int(tokens[tokens > 0].sum()))
+
+        beyond = tokens - 1 - self.max_seq_length  # Tokens past the first window and its last label.
+        counts = np.maximum(beyond // self.batch_step + 1, 0)
+        if self._metadata.kind:
+            counts = np.minimum(
+                np.maximum(-(-beyond // self.batch_step), 0) + 1, -((1 - tokens) // self.batch_step)
+            ).clip(0)
+        # A pickle is decoded whole, so the plan is told to keep each one's windows close together.
+        self.rows = MemberRows(members, counts, apart=any(kind is None for kind in types))
+        self._count_unused(tokens, counts)
+        self._decoded: OrderedDict[int, Array] = OrderedDict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoded": OrderedDict()}
+
+    def cost(self, name: str) -> Floats:
+        if name in ("tokens", "length"):
+            return np.broadcast_to(np.float64(self.max_seq_length), len(self.rows))
+        return super().cost(name)
+
+    def load(self, row: int, member: Member, context: Context) -> Array:
+        """The window with its last label: L + 1 tokens, or fewer in a tail."""
+        chunk, place = self.rows.locate(row)
+        (start, dtype, tokens), first = self._layout[chunk], place * self.batch_step
+        if dtype is None:
+            return self._decode(chunk, member)[first : first + self.max_seq_length + 1]
+        size = min(self.max_seq_length + 1, tokens - first) * dtype.itemsize
+        return np.frombuffer(member.read(start + first * dtype.itemsize, size), dtype)
+
+    def finish(self, sample: Array) -> tuple[Array, ...]:
+        return tuple(field[0] for field in self._fields([sample], np.empty))
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        if not any(isinstance(sample, tuple | list) for sample in samples):
+            return tuple(map(torch.from_numpy, self._fields(samples, allocate)))
+        ids, mask, labels, *further = columns([self.finish(s) if isinstance(s, np.ndarray) else s for s in samples], 3)
+        kinds = ((ids, np.int64, self.pad_id), (mask, np.float32, 0), (labels, np.int64, self.pad_id))
+        return *(pad_rows(field, dtype, allocate, value) for field, dtype, value in kinds), *further_fields(further)
+
+    def _fields(self, windows: Sequence[Array], allocate: Allocate) -> tuple[Array, Array, Array]:
+        width = self.max_seq_length
+        ids, mask, labels = (allocate((len(windows), width), dtype) for dtype in (np.int64, np.float32, np.int64))
+        tails = {row: len(window) for row, window in enumerate(windows) if len(window) <= width}
+        whole = [np.resize(window, width + 1) if row in tails else window for row, window in enumerate(windows)]
+        tokens = np.concatenate(whole).reshape(len(windows), width + 1)
+        ids[:], labels[:] = tokens[:, :-1], tokens[:, 1:]
+        mask[:] = 1 if self._metadata.kind else ids != self.pad_id
+        for row, count in tails.items():
+            ids[row, count - 1 :], mask[row, count - 1 :], labels[row, count - 1 :] = self.pad_id, 0, self.pad_id
+        return ids, mask, labels
+
+    def _decode(self, chunk: int, member: Member) -> Array:
+        if chunk not in self._decoded:
+            self._decoded[chunk] = narrowest(read_pickled(member, self._trust))
+            # A shuffle window is at most half as large again as planned. Two cover the change from one to the next.
+            room = 3 * window_rows(self._population(), self.shuffle_n, bucketing=False) * self.batch_step
+            while sum(len(tokens) - self.max_seq_length for tokens in list(self._decoded.values())[2:]) > room:
+                self._decoded.popitem(last=False)
+        self._decoded.move_to_end(chunk)
+        return self._decoded[chunk]
+
+    def _measure(self, members: Members) -> pa.Table:
+        """Each chunk's start, type (none for a pickle) and tokens (-1 if it cannot be read)."""
+        chunks: list[dict[str, Any]] = []
+        with OpenFiles() as files:
+            for member in (members.open(number, files) for number in range(len(members))):
+                try:
+                    if member.name.lower().endswith(PICKLE_SUFFIXES):
+                        chunks.append({"start": 0, "type": None, "tokens": len(read_pickled(member, self._trust))})
+                    else:
+                        start, dtype, tokens = describe_npy(member)
+                        chunks.append({"start": start, "type": dtype.str, "tokens": tokens})
+                except DecodeError:
+                    if self._strict:
+                        raise
+                    chunks.append({"start": 0, "type": "u1", "tokens": -1})
+        return pa.Table.from_pylist(chunks)
+
+    def _count_unused(self, tokens: Array, counts: Array) -> None:
+        if not len(self.rows):
+            raise ConfigError(
+                f"No chunk of {self._metadata.path} gives a window: the longest has {tokens.max()} tokens, and "
+                f"a window takes {self.max_seq_length + 1}. Lower max_seq_length."
+            )
+        for reason, unused in (("unreadable", tokens < 0), ("short", (tokens >= 0) & (counts == 0))):
+            if len(found := np.flatnonzero(unused)):
+                self.rows.filtered[f"{reason}_chunks"] = len(found)
+                first = self.rows.members.open(found[0], OpenFiles())
+                warnings.warn(f"{len(found)} {reason} chunk(s) give no window, the first being {first}.", stacklevel=3)
+
+    def _batch_format(self) -> object:
+        return f"windows of {self.max_seq_length} with the padding {self.pad_id}"

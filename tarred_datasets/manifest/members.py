@@ -1,0 +1,120 @@
+"""Rows that come from the tars alone, for data without a manifest."""
+
+import bisect
+import hashlib
+import posixpath
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.shards.cache import Cache, Stored
+from tarred_datasets.shards.files import Member, OpenFiles, find
+from tarred_datasets.shards.index import indexes_of
+from tarred_datasets.shards.patterns import SHARDS, Paths
+
+
+class Members:
+    """The members of some tars that have one of `suffixes`, in order, less hidden side files.
+
+    With `strict`, a damaged tar is an error. Without, its sound members are kept and it is counted in `filtered`.
+    """
+
+    def __init__(self, paths: Paths, suffixes: tuple[str, ...], cache: Cache, strict: bool) -> None:
+        self.shards = list(dict.fromkeys(find(paths, SHARDS)))
+        self.filtered: dict[str, int] = {}
+        self._cache = cache
+        self._suffixes = suffixes
+        self.names: list[str] = []
+        places = []
+        for number, index in enumerate(indexes_of(self.shards, cache)):
+            if index.damage and strict:
+                raise ShardError(index.damage)
+            if index.damage:
+                warnings.warn(f"{index.damage} Its lost members are left out.", stacklevel=2)
+                self.filtered["damaged_shards"] = self.filtered.get("damaged_shards", 0) + 1
+            for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
+                if name.lower().endswith(suffixes) and not posixpath.basename(name).startswith("._"):
+                    self.names.append(name)
+                    places.append((number, start, size))
+        if not places:
+            raise ShardError(
+                f"{self.shards[0].location} and the other shards hold no {' or '.join(suffixes)} member. "
+                "Check that they are for this kind of dataset."
+            )
+        self.places = np.array(places, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def open(self, number: int, files: OpenFiles) -> Member:
+        shard, start, size = self.places[number].tolist()
+        return Member(files, self.shards[shard], self.names[number], start, size)
+
+    def derive(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
+        """A table that depends only on these members and `key`, built once."""
+        return self._cache.table(kind, [self.shards, self._suffixes, key], build)
+
+
+class MemberRows:
+    """`counts[i]` rows for member i; one each by default. With `apart`, the plan keeps members together, not tars."""
+
+    def __init__(
+        self, members: Members, counts: Sequence[int] | NDArray[Any] | None = None, apart: bool = False
+    ) -> None:
+        self.members = members
+        self.filtered = dict(members.filtered)
+        self._numbered = counts is not None
+        firsts = np.concatenate([[0], np.cumsum(np.ones(len(members), int) if counts is None else counts)])
+        self._firsts: list[int] = firsts.tolist()
+        by_shard = firsts[np.searchsorted(members.places[:, 0], np.arange(len(members.shards) + 1))]
+        self.shard_bounds: NDArray[np.integer[Any]] = firsts if apart else by_shard
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def locate(self, row: int) -> tuple[int, int]:
+        """The row's member, and its place among that member's rows."""
+        number = bisect.bisect_right(self._firsts, row) - 1
+        return number, row - self._firsts[number]
+
+    def member(self, row: int, files: OpenFiles) -> Member:
+        return self.members.open(bisect.bisect_right(self._firsts, row) - 1, files)
+
+    def shards_of(self, rows: NDArray[Any]) -> list[str]:
+        numbers = np.unique(self.members.places[np.searchsorted(self._firsts, rows, side="right") - 1, 0])
+        return [self.members.shards[number].location for number in numbers]
+
+    def key(self, row: int) -> str:
+        number, place = self.locate(row)
+        return f"{self.members.names[number]}#{place}" if self._numbered else self.members.names[number]
+
+    def find(self, key: str) -> list[int]:
+        name, _, place = key.rpartition("#") if self._numbered else (key, "", "0")
+        if name not in self._numbers or not place.isdecimal():
+            return []
+        row = self._firsts[self._numbers[name]] + int(place)
+        return [row] if row < self._firsts[self._numbers[name] + 1] else []
+
+    def record(self, row: int) -> Mapping[str, Any]:
+        number = self.locate(row)[0]
+        return {
+            "file_id": self.key(row),
+            "member": self.members.names[number],
+            "shard": self.members.places.item(number, 0),
+        }
+
+    def digest(self, rows: NDArray[np.integer[Any]] | None) -> str:
+        digest = hashlib.sha256("\0".join(self.members.names).encode())
+        for numbers in (self.members.places[:, 2], self._firsts, () if rows is None else rows):
+            digest.update(np.array(numbers, "<i8").data)
+        return digest.hexdigest()
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {name: number for number, name in reversed(list(enumerate(self.members.names)))}

@@ -1,0 +1,122 @@
+"""Texts streamed from plain, TSV or JSON Lines files, which may be gzipped and may lie inside tars."""
+
+import gzip
+import io
+import itertools
+import json
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from typing import IO, Any, NamedTuple
+
+from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.manifest.lines import encoding_of
+from tarred_datasets.shards import tar
+from tarred_datasets.shards.files import Member, OpenFiles, find
+from tarred_datasets.shards.patterns import Kind, Paths
+from tarred_datasets.shards.view import MemberView
+
+_SUFFIXES = tuple(plain + zipped for plain in (".txt", ".tsv", ".jsonl", ".json") for zipped in ("", ".gz"))
+TEXTS = Kind("text file", (*_SUFFIXES, ".tar"), ManifestError)
+_BUFFER = 1 << 16
+
+
+class Texts(NamedTuple):
+    """`field` is a JSON key (dotted if nested), a TSV column from 0, or a name in a TSV header. It has defaults."""
+
+    paths: Paths
+    field: str | int | None = None
+    default_key: str = "text"
+    default_column: int = 0
+
+    def files(self) -> Iterator[tuple[str, Iterator[str]]]:
+        """Each file's name and its texts, one per line, which must be read before the next file is asked for."""
+        with OpenFiles() as files:
+            for member in _members(self.paths, files):
+                name = (member.name or member.file.location).lower().removesuffix(".gz")
+                lines = _lines(member)
+                if name.endswith((".jsonl", ".json")):
+                    lines = _json_field(lines, str(self.default_key if self.field is None else self.field), member)
+                elif name.endswith(".tsv") or self.field is not None:
+                    lines = _column(lines, self.default_column if self.field is None else self.field, member)
+                yield str(member), lines
+
+    def lines(self) -> Iterator[str]:
+        return (line for _, lines in self.files() for line in lines)
+
+    def documents(self, unit: str) -> Iterator[str]:
+        if unit == "line":
+            return self.lines()
+        if unit == "file":
+            return ("\n".join(lines) for _, lines in self.files())
+        runs = (run for _, lines in self.files() for run in itertools.groupby(lines, lambda line: bool(line.strip())))
+        return ("\n".join(lines) for filled, lines in runs if filled)
+
+
+def _members(paths: Paths, files: OpenFiles) -> Iterator[Member]:
+    for file in find(paths, TEXTS):
+        whole = Member(files, file, "", 0, file.size)
+        if file.location.lower().endswith((".tar.gz", ".tgz")) or whole.read(257, 6) in (b"ustar\0", b"ustar "):
+            index = tar.scan(partial(files.read, file), file.size)
+            if index.damage:
+                raise ShardError(f"{file.location} {index.damage}")
+            for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
+                if not name.rpartition("/")[2].startswith("."):
+                    yield Member(files, file, name, start, size)
+        else:
+            yield whole
+
+
+def _lines(member: Member) -> Iterator[str]:
+    """Only a line feed ends a line (or a carriage return, in a file without any), so parallel files stay in step."""
+    number = 0
+    try:
+        with MemberView(member) as view:
+            stream: IO[bytes] = io.BufferedReader(view, _BUFFER)
+            if member.read(0, 2) == b"\x1f\x8b":
+                stream = gzip.GzipFile(fileobj=stream)  # type: ignore[assignment]
+            head = stream.read(_BUFFER)
+            stream.seek(0)
+            newline = "\r" if b"\r" in head and b"\n" not in head else "\n"
+            for line in io.TextIOWrapper(stream, encoding_of(head) or "utf-8", "surrogateescape", newline):
+                number += 1
+                if not line.isascii():
+                    line.encode()  # Bytes that were not UTF-8 fail here, where their line is known.
+                yield line.removeprefix("\ufeff").rstrip("\r\n")
+    except UnicodeError:
+        raise ManifestError(f"{member}, line {number} is not UTF-8. Save the file as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise ManifestError(f"{member} cannot be read past line {number}: {error}. Copy it again.") from None
+
+
+def _json_field(lines: Iterator[str], key: str, member: Member) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                value: Any = json.loads(line, strict=False)
+                for part in [key] if key in value else key.split("."):
+                    value = value[part]
+                if isinstance(value, dict | list):
+                    raise TypeError
+                yield ("" if value is None else str(value)).encode().decode()
+            except (ValueError, LookupError, TypeError, RecursionError):
+                raise ManifestError(
+                    f"{member}, line {number} is not a JSON object with text under {key!r}. Name the right field."
+                ) from None
+
+
+def _column(lines: Iterator[str], field: str | int, member: Member) -> Iterator[str]:
+    numbered = enumerate(lines, 1)
+    if str(field).isdecimal():
+        column = int(field)
+    elif field in (header := [name.strip() for name in next(numbered, (0, ""))[1].split("\t")]):
+        column = header.index(str(field))
+    else:
+        raise ManifestError(f"{member} has no column {field!r} in its first line, {header!r:.200}. Name one of those.")
+    for number, line in numbered:
+        cells = line.split("\t")
+        if column >= len(cells) and line.strip():
+            raise ManifestError(
+                f"{member}, line {number} has {len(cells)} column(s), so no column {column}. Correct it."
+            )
+        yield cells[column] if line.strip() else ""

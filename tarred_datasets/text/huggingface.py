@@ -1,0 +1,55 @@
+"""Hugging Face tokenizers, with the interface that the datasets use."""
+
+import os
+from collections.abc import Iterable, Sequence
+
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.shards.patterns import PathLike
+
+
+class HuggingFaceTokenizer:
+    """From a model's name, a folder, a `tokenizer.json` or a cased WordPiece `vocab.txt`. Needs the `hf` extra.
+
+    `bos_id` and `eos_id` fall back on the CLS and SEP tokens. An ID that the tokenizer lacks is -1.
+    """
+
+    def __init__(self, name_or_path: PathLike) -> None:
+        try:
+            import tokenizers
+            import transformers
+        except ImportError:
+            raise ConfigError("Hugging Face tokenizers need transformers: install the 'hf' extra.") from None
+        name = os.fspath(name_or_path)
+        try:
+            if not os.path.isfile(name):
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            elif name.endswith(".json"):
+                self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+            else:
+                pieces = tokenizers.Tokenizer.from_str(
+                    tokenizers.BertWordPieceTokenizer(name, lowercase=False).to_str()
+                )
+                roles = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk")}
+                self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, **roles)
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise ConfigError(f"{name!r} gives no Hugging Face tokenizer: {error}") from None
+        self.vocab_size = len(self._tokenizer)
+        self.bos_id, self.eos_id = self._id("bos", "cls"), self._id("eos", "sep")
+        self.pad_id, self.unk_id = self._id("pad"), self._id("unk")
+
+    def text_to_ids(self, text: str) -> list[int]:
+        return self._encode_many([text], 1)[0]
+
+    def ids_to_text(self, ids: Iterable[int]) -> str:
+        return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True))
+
+    def _encode_many(self, texts: Sequence[str], threads: int) -> list[list[int]]:
+        """The library chooses its own number of threads."""
+        encoded = self._tokenizer(list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return list(encoded["input_ids"])
+
+    def _pieces(self) -> list[str]:
+        return list(self._tokenizer.convert_ids_to_tokens(list(range(self.vocab_size))))
+
+    def _id(self, *roles: str) -> int:
+        return next((i for role in roles if (i := getattr(self._tokenizer, f"{role}_token_id", None)) is not None), -1)

@@ -1,0 +1,82 @@
+"""The metadata file of a text dataset, in NeMo's forms and in ours."""
+
+import hashlib
+import json
+import os
+import warnings
+from typing import Any
+
+from tarred_datasets.errors import ConfigError, ManifestError
+from tarred_datasets.manifest.lines import read_utf8
+from tarred_datasets.shards.patterns import PathLike, Paths
+
+FORMAT_VERSION = 1
+
+# Stored fingerprints depend on this text.
+_PROBE = (
+    "The 12 quick zebras, jumping 3.5 m, vexed Dwight's fox! Où naît l'été? Größe, añejo, ação. Съешь ещё. "
+    "Γειά σου. שלום مرحبا नमस्ते สวัสดี 你好世界 こんにちは 안녕 abcdefghijklmnopqrstuvwxyz in the of and to"
+)
+
+
+class Metadata:
+    """`content` is the file's JSON. `kind` is "translation" or "text" for our own format, and None for NeMo's."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = os.path.abspath(os.path.expanduser(path))
+        try:
+            self.content: dict[str, Any] = json.loads(read_utf8(self.path))
+            own = self.content.get("tarred_datasets", {})
+            self.kind: str | None = own.get("kind")
+        except ManifestError:
+            raise
+        except (ValueError, AttributeError, RecursionError) as error:
+            raise ManifestError(
+                f"{self.path} is not one JSON object ({error}). Give the dataset's metadata file."
+            ) from None
+        if self.kind and own.get("format") != FORMAT_VERSION:
+            raise ManifestError(f"{self.path} has format {own.get('format')!r}, and this release reads 1. Upgrade it.")
+
+    def tars(self, given: Paths | None) -> Paths:
+        """The given tars, or else those that the file lists, each looked for beside it if it is not where it says."""
+        if given is not None:
+            return given
+        listed, folder = self.content.get("tar_files"), os.path.dirname(self.path)
+        if not listed or not isinstance(listed, list):
+            raise ManifestError(f"{self.path} lists no 'tar_files'. Name the tars yourself.")
+        beside = [os.path.join(folder, os.path.basename(str(path).replace("\\", "/"))) for path in listed]
+        return [
+            path if not self.kind and os.path.isfile(str(path)) else near
+            for path, near in zip(listed, beside, strict=True)
+        ]
+
+    def compare(self, key: str, found: int) -> None:
+        stated = self.content.get(key)
+        if stated is not None and str(stated) != str(found):
+            warnings.warn(
+                f"{self.path} gives {key} as {stated}, but the tars hold {found}. The tars count.", stacklevel=3
+            )
+
+    def pad_id(self, side: str, tokenizer: Any) -> int:
+        """The side's padding, once the tokenizer is known to be the one that the data was packed with."""
+        packed = self.content.get("tokenizers", {}).get(side, {}) if self.kind else {}
+        for name, value in fingerprint(tokenizer).items():
+            if packed.get("fingerprint", {}).get(name, value) != value:
+                raise ConfigError(
+                    f"{self.path} was packed with another {side} tokenizer ({packed.get('name')}): its {name} differs. "
+                    "Give that tokenizer, or pack the text again."
+                )
+        pad_id = getattr(tokenizer, "pad_id", packed.get("pad_id"))
+        if pad_id is None and not self.kind:
+            raise ValueError(f"the {side} tokenizer must have a pad_id, got {tokenizer!r}")
+        return max(int(pad_id or 0), 0) if self.kind else int(pad_id or 0)
+
+
+def fingerprint(tokenizer: Any) -> dict[str, str]:
+    """What can be told of a tokenizer, whichever class wraps it."""
+    facts = {}
+    if hasattr(tokenizer, "text_to_ids") and not hasattr(tokenizer, "tokenizers_dict"):
+        facts["encoding"] = list(map(int, tokenizer.text_to_ids(_PROBE)))
+    if hasattr(tokenizer, "_pieces"):
+        facts["vocabulary"] = tokenizer._pieces()
+    return {name: hashlib.sha256(json.dumps(fact).encode()).hexdigest()[:16] for name, fact in facts.items()}

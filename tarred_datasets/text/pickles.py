@@ -1,0 +1,174 @@
+"""An unpickler that builds only plain containers and numeric arrays.
+
+No name in a pickle is ever imported or called, not even NumPy's: its own state setters can be made to build object
+arrays over raw bytes. Each allowed name stands for a function here that checks its arguments.
+"""
+
+import io
+import math
+import pickle
+import pickletools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets.errors import DecodeError
+from tarred_datasets.shards.files import Member
+
+_NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c8|c16")
+_PLAIN = frozenset((int, float, bool, str, bytes, bytearray, type(None)))
+_TRUST = "If you trust its source, pass trust_pickle=True."
+
+
+def unpickle(member: Member, trust: bool = False) -> Any:
+    data = member.read()
+    try:
+        if trust:
+            return pickle.loads(data)
+        _check_sizes(data)
+        return _resolve(_Restricted(io.BytesIO(data), encoding="latin1").load(), {})
+    except _Refused as error:
+        raise DecodeError(f"{member} is refused: it holds {error}, and nothing was run. {_TRUST}") from None
+    except Exception as error:  # A damaged pickle fails in any way at all.
+        raise DecodeError(f"{member} is not a sound pickle ({type(error).__name__}: {error}). Pack it again.") from None
+
+
+def _opcodes(size: int) -> bytes:
+    """The opcodes whose argument has so many bytes, or one of pickletools' negative codes."""
+    return b"".join(
+        op.code.encode("latin1")
+        for op in pickletools.opcodes
+        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr"
+    )
+
+
+_LENGTH_BYTES = {code: width for size, width in ((-2, 1), (-3, 4), (-4, 4), (-5, 8)) for code in _opcodes(size)}
+_HARMLESS = re.compile(
+    b"(?:%s|c[^\n]*\n[^\n]*\n)*+"
+    % b"|".join(b"[%s].{%d}" % (re.escape(_opcodes(size)), size) for size in (0, 1, 2, 4, 8)),
+    re.DOTALL,
+)
+
+
+def _check_sizes(data: bytes) -> None:
+    """The unpickler allocates whatever a length or a memo index claims, so those are checked first."""
+    at = 0
+    while (run := _HARMLESS.match(data, at)) and (code := data[run.end()]) != pickle.STOP[0]:
+        width = 4 if code == pickle.LONG_BINPUT[0] else _LENGTH_BYTES.get(code)
+        if width is None:
+            raise ValueError(f"byte {run.end()} is no opcode of protocols 2 to 5")
+        at = run.end() + 1 + width
+        if (claimed := int.from_bytes(data[at - width : at], "little")) > len(data):
+            raise ValueError(f"byte {run.end()} claims a length or memo index of {claimed}")
+        at += claimed if code in _LENGTH_BYTES else 0
+
+
+class _Refused(Exception):
+    pass
+
+
+class _Name:
+    """An allowed global. Having no attributes to set, it cannot be changed by a pickle."""
+
+    __slots__ = ("_build",)
+
+    def __init__(self, build: Callable[..., Any]) -> None:
+        self._build = build
+
+    def __call__(self, *args: Any) -> Any:
+        return self._build(*args)
+
+    def __setstate__(self, state: object) -> None:
+        raise _Refused("a change to a function")
+
+
+class _Type:
+    __slots__ = ("dtype",)
+
+    def __init__(self, code: object, align: object = False, copy: object = False) -> None:
+        if not isinstance(code, str) or not _NUMERIC.fullmatch(code):
+            raise _Refused(f"an array of type {code!r:.40}, which is not numeric")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    """An array whose content is still to come."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, *_: object) -> None:
+        self.array = np.empty(0)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, kind, fortran, data = state[-4:]
+        self.array = _from_buffer(data, kind, shape, "F" if fortran else "C").array
+
+
+def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> _Array:
+    built, flat = _Array(), np.frombuffer(_latin1(data) if isinstance(data, str) else data, kind.dtype)
+    if math.prod(map(int, shape)) != len(flat):
+        raise ValueError("an array's shape does not match its data")
+    built.array = flat.reshape(shape).transpose(axes) if order == "K" else flat.reshape(shape, order=order)
+    return built
+
+
+def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
+    if encoding not in ("latin1", "latin-1"):
+        raise _Refused(f"text in the codec {encoding!r:.40}")
+    return text.encode("latin1")
+
+
+_NUMPY = {
+    "_reconstruct": _Array,
+    "_frombuffer": _from_buffer,
+    "scalar": lambda kind, data: _from_buffer(data, kind, (), "C").array.item(),
+}
+_BUILTINS = {
+    "set": set,
+    "frozenset": frozenset,
+    "bytes": _latin1,
+    "bytearray": lambda data=b"": bytearray(memoryview(data)),
+}
+_ALLOWED: dict[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _Type,
+    ("numpy", "ndarray"): None,  # It is only ever an argument.
+    ("_codecs", "encode"): _latin1,
+    ("collections", "OrderedDict"): dict,
+    **{
+        (f"numpy.{core}.{module}", name): build
+        for name, build in _NUMPY.items()
+        for core in ("core", "_core")
+        for module in ("multiarray", "numeric")
+    },
+    **{(module, name): build for name, build in _BUILTINS.items() for module in ("builtins", "__builtin__")},
+}
+
+
+class _Restricted(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> _Name:
+        if (module, name) not in _ALLOWED:
+            raise _Refused(f"{f'{module}.{name}'!r:.80}")
+        return _Name(_ALLOWED[module, name])
+
+
+def _resolve(value: Any, done: dict[int, Any]) -> Any:
+    """Put the arrays in their places. A container that is referred to twice is walked once."""
+    kind = type(value)
+    if kind is _Array:
+        return value.array
+    if kind in _PLAIN:
+        return value
+    if id(value) not in done:
+        if kind is dict:
+            done[id(value)] = {_resolve(key, done): _resolve(item, done) for key, item in value.items()}
+        elif kind in (list, tuple, set, frozenset):
+            plain = _PLAIN.issuperset(map(type, value))
+            done[id(value)] = value if plain else kind(_resolve(item, done) for item in value)
+        else:
+            raise _Refused("a class or a function")
+    return done[id(value)]
