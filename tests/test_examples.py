@@ -32,3 +32,10 @@ def test_wav2vec2_hears_the_same_from_tars_and_from_files():
 def test_speakers_are_told_apart():
     needs_asterisk()
     assert float(re.findall(r"accuracy (\S+)%", example("train_speaker.py", "--epochs", 3))[-1]) > 80
+
+
+@pytest.mark.parametrize("name", ["train_language_model.py", "train_translation.py"])
+def test_held_out_loss_falls(name):
+    needs_asterisk()
+    losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", example(name, "--epochs", 4))]
+    assert losses[-1] < 0.95 * losses[0]

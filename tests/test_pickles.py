@@ -1,0 +1,97 @@
+import collections
+import os
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tarred_datasets as td
+from tarred_datasets.shards.files import Member
+from tarred_datasets.text.pickles import unpickle
+
+MATRIX = np.arange(12).reshape(3, 4)
+PROTOCOLS = [2, 3, 4, 5]
+
+
+def load(data, **options):
+    return unpickle(Member.of_bytes(data, "batch-7.pkl"), **options)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_plain_containers_and_numeric_arrays_come_back(protocol):
+    arrays = [MATRIX, MATRIX.T, MATRIX[:, ::2], MATRIX.astype(">u2"), MATRIX > 3, MATRIX / 2, np.zeros((0, 2), np.int8)]
+    arrays.append(np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2))
+    plain = [
+        None,
+        True,
+        2**70,
+        0.5,
+        "é",
+        b"\xff",
+        b"",
+        bytearray(b"a"),
+        {1, 2},
+        frozenset([(3,)]),
+        np.int32(7),
+        (1, [2]),
+    ]
+    loaded = load(pickle.dumps(collections.OrderedDict(arrays=arrays, nested=({"a": MATRIX},), plain=plain), protocol))
+    assert [(a.tolist(), a.shape, a.dtype.name) for a in loaded["arrays"]] == [
+        (a.tolist(), a.shape, a.dtype.name) for a in arrays
+    ]
+    assert (loaded["plain"], loaded["nested"][0]["a"].tolist()) == (plain, MATRIX.tolist())
+
+
+@pytest.mark.parametrize("core", [b"numpy.core", b"numpy._core"])
+def test_numpy_1_and_2_name_their_modules_differently(core):
+    data = pickle.dumps(MATRIX, 2).replace(b"numpy._core", b"numpy.core").replace(b"numpy.core", core)
+    assert_same(np.array(load(data)), MATRIX)
+
+
+class Folder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_anything_else_is_refused_by_name_and_nothing_runs(tmp_path, protocol):
+    marker = tmp_path / "ran"
+    others = [
+        Folder(marker),
+        np.array([Folder(marker)]),
+        np.array([[1], [1, 2]], object),
+        np.array(["a"]),
+        np.zeros(1, "i4,O"),
+    ]
+    for value in [*others, np.dtype("i8"), np.ndarray, set, range(3)]:
+        with pytest.raises(td.DecodeError, match=r"batch-7\.pkl is refused: it holds .*trust_pickle=True"):
+            load(pickle.dumps({"src": [value]}, protocol))
+    assert not marker.exists()
+    load(pickle.dumps(Folder(marker), protocol), trust=True)
+    assert marker.exists()
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(PROTOCOLS), st.integers(0, 150), st.integers(0, 255), st.booleans())
+def test_a_damaged_pickle_gives_data_or_our_error(protocol, at, byte, cut):
+    data = pickle.dumps({"src": MATRIX.astype("u1")}, protocol)
+    try:
+        loaded = load(data[:at] if cut else data[:at] + bytes([byte]) + data[at + 1 :])
+    except td.DecodeError as error:
+        assert "batch-7.pkl" in str(error)
+    else:
+        assert type(loaded).__module__ in ("builtins", "numpy")
+
+
+@pytest.mark.parametrize(
+    "data", [b"\x80\x02K\x01r\xff\xff\xff\x7f.", b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little") + b"."]
+)
+def test_a_small_pickle_cannot_claim_much_memory(data):
+    with pytest.raises(td.DecodeError, match="claims a length or memo index"):
+        load(data)
