@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from tarred_datasets.audio.features.torchaudio_based import KaldiFbank as KaldiFbank
     from tarred_datasets.audio.features.torchaudio_based import SpectrogramAugmentation as SpectrogramAugmentation
     from tarred_datasets.audio.featurizer import WaveformFeaturizer as WaveformFeaturizer
+    from tarred_datasets.config.build import features_from_config as features_from_config
+    from tarred_datasets.config.build import from_config as from_config
+    from tarred_datasets.datasets.base import TarredDataset as TarredDataset
     from tarred_datasets.datasets.data_layer import TarredAudioToTextDataLayer as TarredAudioToTextDataLayer
     from tarred_datasets.datasets.documents import TarredDocumentDataset as TarredDocumentDataset
     from tarred_datasets.datasets.mix import Mix as Mix
@@ -47,11 +50,14 @@ if TYPE_CHECKING:
     from tarred_datasets.packing.speech import pack as pack
     from tarred_datasets.packing.text import pack_text as pack_text
     from tarred_datasets.packing.text import pack_translation as pack_translation
+    from tarred_datasets.reader.arrays import pad as pad
     from tarred_datasets.reader.views import unfold_views as unfold_views
     from tarred_datasets.text.huggingface import HuggingFaceTokenizer as HuggingFaceTokenizer
     from tarred_datasets.text.tokenizers import AggregateTokenizer as AggregateTokenizer
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer as SentencePieceTokenizer
+    from tarred_datasets.trainers.lightning import DataModule as DataModule
     from tarred_datasets.trainers.lightning import ResumeCallback as ResumeCallback
+    from tarred_datasets.trainers.nemo import attach_to_nemo as attach_to_nemo
 
 # Each name is imported on first use, since torch alone takes seconds.
 _MODULES = {
@@ -59,6 +65,8 @@ _MODULES = {
     "audio.features.mel": ["AudioToMelSpectrogramPreprocessor"],
     "audio.features.torchaudio_based": ["AudioToMFCCPreprocessor", "KaldiFbank", "SpectrogramAugmentation"],
     "audio.featurizer": ["WaveformFeaturizer"],
+    "config.build": ["features_from_config", "from_config"],
+    "datasets.base": ["TarredDataset"],
     "datasets.data_layer": ["TarredAudioToTextDataLayer"],
     "datasets.documents": ["TarredDocumentDataset"],
     "datasets.mix": ["Mix"],
@@ -78,10 +86,12 @@ _MODULES = {
     "manifest.transcripts": ["ASRAudioText"],
     "packing.speech": ["pack"],
     "packing.text": ["pack_text", "pack_translation"],
+    "reader.arrays": ["pad"],
     "reader.views": ["unfold_views"],
     "text.huggingface": ["HuggingFaceTokenizer"],
     "text.tokenizers": ["AggregateTokenizer", "SentencePieceTokenizer"],
-    "trainers.lightning": ["ResumeCallback"],
+    "trainers.lightning": ["DataModule", "ResumeCallback"],
+    "trainers.nemo": ["attach_to_nemo"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

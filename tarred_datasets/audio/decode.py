@@ -1,8 +1,14 @@
 """A member, or a part of it, to float32 samples at its own rate. The format is told from the content."""
 
+import math
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets import arguments, plugins
 from tarred_datasets.audio import containers, flac, sndfile, wav
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array, Deferred
+from tarred_datasets.reader.arrays import Array, Deferred, realise
 from tarred_datasets.shards.files import Member
 
 MAX_VALUES = 1 << 31  # 37 hours of mono at 16 kHz: far past any clip, and short of what a bad header can claim.
@@ -26,6 +32,11 @@ def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[
         first, count = _part(member, stream.rate, stream.channels, stream.frames, offset, duration)
         if not first and stream.frames - count < stream.least_block:
             return flac.FlacSamples(member, stream, count), stream.rate
+    for decoder in (plugins.load("decoders", name) for name in plugins.names("decoders")):
+        if decoder.matches(head):
+            whole, rate = _decode_with(decoder, member)
+            first, count = _part(member, rate, math.prod(whole.shape[1:]), len(whole), offset, duration)
+            return whole[first : first + count], rate
     format = containers.container_format(head)
     with containers.opened(member, format) if format else sndfile.opened(member) as sound:
         rate = sound.samplerate
@@ -44,6 +55,15 @@ def measure(member: Member) -> float:
     """The clip's length in seconds. Only lossy formats have to be decoded for it."""
     samples, rate = decode(member)
     return len(samples) / rate
+
+
+def _decode_with(decoder: Any, member: Member) -> tuple[Array, int]:
+    data = member.read()
+    try:
+        samples, rate = decoder.decode(data)
+        return realise(samples, np.float32), arguments.whole("the sample rate", rate, 1)
+    except Exception as error:
+        raise DecodeError(f"{member} fails in the decoder {decoder!r}: {error!r}. Check the clip.") from error
 
 
 def _part(member: Member, rate: int, channels: int, frames: int, offset: float, duration: float) -> tuple[int, int]:

@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from tarred_datasets.cli.datasets import open_speech
+from tarred_datasets.cli.datasets import open_config, open_speech
 from tarred_datasets.cli.terminal import plain
 
 _COLUMNS = ("rank", "steps", "samples", "padding", "repeats", "drops", "bytes")
@@ -14,6 +15,8 @@ _DATASET_OPTIONS = ("manifest", "tokenizer", "min_duration", "max_duration", "sh
 
 @click.command()
 @click.argument("dataset")
+@click.argument("overrides", nargs=-1)
+@click.option("--section", default="train_ds", show_default=True, help="Of a config.")
 @click.option("--manifest", help="The manifest(s), if not tarred_audio_manifest.json beside the tars.")
 @click.option("--tokenizer", help="A SentencePiece model for counting tokens. Without one, characters are counted.")
 @click.option("--min-duration", type=float)
@@ -39,22 +42,57 @@ _DATASET_OPTIONS = ("manifest", "tokenizer", "min_duration", "max_duration", "sh
 @click.option("--step", type=click.IntRange(0), help="Name the file IDs of this step, counted from 0 in the epoch.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def plan(
-    dataset: str, world_size: int, epoch: int, rank: int | None, step: int | None, as_json: bool, **options: Any
+    dataset: str,
+    overrides: tuple[str, ...],
+    section: str,
+    world_size: int,
+    epoch: int,
+    rank: int | None,
+    step: int | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
-    """Show what a Loader would do with DATASET, a packed folder or a pattern of tars, without reading audio.
+    """Show what a Loader would do with DATASET, without reading audio.
 
-    Options are named after the arguments of the dataset and the Loader.
+    DATASET is a packed folder, a pattern of tars, or a config (.yaml or .nemo) followed by any overrides. The other
+    options are named after the arguments of the dataset and the Loader; a config takes them as overrides instead.
 
     \b
     Examples:
       tarred plan data/train --world-size 8 --batch-duration 600
       tarred plan data/train --world-size 8 --batch-duration 600 --epoch 3 --rank 5 --step 120
+      tarred plan conformer.yaml --world-size 8 model.train_ds.batch_duration=600
     """
-    from tarred_datasets import arguments
     from tarred_datasets.loader.loader import Loader
 
-    opened = open_speech(dataset, **{name: options.pop(name) for name in _DATASET_OPTIONS})
-    loader = Loader(opened, rank=0, world_size=world_size, **options)
+    account: dict[str, str] = {}
+    if dataset.lower().endswith((".yaml", ".yml", ".nemo")):
+        context = click.get_current_context()
+        for name in (name for name in options if context.get_parameter_source(name) is ParameterSource.COMMANDLINE):
+            raise click.UsageError(f"With a config, give {name} as an override, such as {section}.{name}=...")
+        loaders, account = open_config(dataset, section, overrides, world_size)
+    elif overrides:
+        raise click.UsageError(f"Overrides such as {overrides[0]!r} need a config. Quote a pattern of tars.")
+    else:
+        opened = open_speech(dataset, **{name: options.pop(name) for name in _DATASET_OPTIONS})
+        loaders = {"": Loader(opened, rank=0, world_size=world_size, **options)}
+
+    reports = {name: _report(loader, world_size, epoch, rank, step) for name, loader in loaders.items()}
+    if as_json:
+        whole = reports.get("") or {"loaders": reports}
+        click.echo(json.dumps(whole | ({"keys": account} if account else {}), indent=2))
+        return
+    for key, use in account.items() if step is None else ():
+        click.echo(plain(f"{key:28} {use if len(use) < 90 else use[:87] + '...'}"))
+    for name, report in reports.items():
+        if name or (account and step is None):
+            click.echo(f"\n{plain(name)}".rstrip())
+        (_print_table if step is None else _print_file_ids)(report)
+
+
+def _report(loader: Any, world_size: int, epoch: int, rank: int | None, step: int | None) -> dict[str, Any]:
+    from tarred_datasets import arguments
+
     rows: list[dict[str, Any]] = []
     for number in range(world_size) if rank is None else [arguments.rank_in("--rank", rank, world_size)]:
         planned = loader.plan(epoch, rank=number)
@@ -63,21 +101,20 @@ def plan(
         else:
             rows.append({"rank": number, "step": step, "file_ids": planned.file_ids(step)})
 
-    if as_json:
-        summary = {"epoch": epoch, "world_size": world_size, "filtered": opened.stats.filtered, "ranks": rows}
-        click.echo(json.dumps(summary, indent=2))
-    elif step is None:
-        _print_table(rows)
-        for reason, count in opened.stats.filtered.items():
-            click.echo(f"Left out by {reason}: {count:,}")
-    else:
-        for row in rows:
-            for file_id in row["file_ids"]:
-                click.echo(("" if len(rows) == 1 else f"{row['rank']}\t") + plain(file_id).replace("\n", "\\n"))
+    return {"epoch": epoch, "world_size": world_size, "filtered": loader.stats.filtered, "ranks": rows}
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
-    cells = [_COLUMNS, *([format(row[name], ".1%" if name == "padding" else ",") for name in _COLUMNS] for row in rows)]
+def _print_file_ids(report: dict[str, Any]) -> None:
+    for row in report["ranks"]:
+        for file_id in row["file_ids"]:
+            click.echo(("" if len(report["ranks"]) == 1 else f"{row['rank']}\t") + plain(file_id).replace("\n", "\\n"))
+
+
+def _print_table(report: dict[str, Any]) -> None:
+    shown = ([format(row[name], ".1%" if name == "padding" else ",") for name in _COLUMNS] for row in report["ranks"])
+    cells = [_COLUMNS, *shown]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         click.echo("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
+    for reason, count in report["filtered"].items():
+        click.echo(f"Left out by {reason}: {count:,}")

@@ -17,6 +17,7 @@ from tarred_datasets import arguments
 from tarred_datasets.datasets.iteration import Pass, endless
 from tarred_datasets.datasets.progress import Progress
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Population, Shards
 from tarred_datasets.plan.planner import Planner
@@ -28,7 +29,7 @@ from tarred_datasets.reader.reader import Reader, Source, Sources, Task
 from tarred_datasets.reader.stats import Report, Stats
 from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.files import Member
-from tarred_datasets.shards.patterns import PathLike
+from tarred_datasets.shards.patterns import PathLike, Paths
 
 
 class Options(TypedDict, total=False):
@@ -113,7 +114,7 @@ class Dataset(IterableDataset[Any], ABC):
 
 
 class TarredDataset(Dataset):
-    """A dataset that is its own plugin: a subclass sets `rows` and gives `cost`, `load`, `finish` and `collate`."""
+    """The base of every kind of dataset. A subclass sets `rows`, and gives `load` and `collate`."""
 
     rows: Rows
 
@@ -136,18 +137,28 @@ class TarredDataset(Dataset):
             raise ValueError(f"transform must be a function of a sample and its context, got {self.transform!r}")
         self._cache = Cache(options.get("cache_dir"))
         self._chosen: Ints | None = None
+        self._filtered: dict[str, int] = {}
+
+    def index(self, tar_filepaths: Paths, suffixes: str | Iterable[str]) -> MemberRows:
+        """Rows for `self.rows`: one for each member of the tars whose name has one of the suffixes."""
+        endings = tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes))
+        return MemberRows(Members(tar_filepaths, endings, self._cache, strict=self.on_error == "raise"))
 
     def cost(self, name: str) -> Floats:
+        """Each row's "duration" or "tokens", for caps; its "length", for bucketing; or its "seconds", for mixing."""
         raise ValueError(f"The samples of {type(self).__name__} have no {name!r} to cap, bucket or mix by")
 
     @abstractmethod
-    def load(self, row: int, member: Member, context: Context) -> Any: ...
+    def load(self, row: int, member: Member, context: Context) -> Any:
+        """Make a sample from the row's bytes. Raise `DecodeError` for bad data."""
 
     def finish(self, sample: Any) -> Any:
+        """A loaded sample as users see it, if `load` leaves some work for `collate`."""
         return sample
 
     @abstractmethod
-    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any: ...
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
+        """Make a batch of samples, finished or not. Arrays from `allocate(shape, dtype)` reach the trainer uncopied."""
 
     def __len__(self) -> int:
         """The samples of all ranks together, as in NeMo."""
@@ -194,6 +205,18 @@ class TarredDataset(Dataset):
         vars(subset).pop("_digest", None)
         return subset
 
+    def _keep(self, masks: Mapping[str, Any]) -> Self:
+        """The samples that pass every mask, with the others counted under the name of the first that they fail."""
+        keep, filtered = np.ones(len(self), bool), dict(self._filtered)
+        for reason, mask in masks.items():
+            filtered[reason] = int(np.count_nonzero(keep & ~mask))
+            keep &= mask
+        if not keep.any():
+            raise ConfigError(f"None of the {len(self)} samples is left (left out: {filtered}). Loosen those limits.")
+        subset = self.select(keep)
+        subset._filtered = filtered
+        return subset
+
     def _records(self) -> Iterator[Mapping[str, Any]]:
         return map(self.rows.record, range(len(self)) if self._chosen is None else self._chosen.tolist())
 
@@ -202,7 +225,9 @@ class TarredDataset(Dataset):
         return type(self).collate.__qualname__
 
     def _sources(self) -> Sources:
-        return Sources([Source(self, self._chosen, self.on_error == "skip", self.max_errors, self.transform)])
+        return Sources(
+            [Source(self, self._chosen, self.on_error == "skip", self.max_errors, self.transform, self._filtered)]
+        )
 
     def _population(self) -> Shards:
         shards = Shards(self.rows.shard_bounds)

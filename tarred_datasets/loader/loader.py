@@ -205,6 +205,11 @@ class Loader:
         fresh = {"_workers": None, "_pool": Pool(shared=False), "_planner": None, "_current": None, "_pass": None}
         return vars(self) | fresh
 
+    def _keep_sources_apart(self, batch_sizes: Sequence[int], order: str) -> "Loader":
+        """Batch each source of a Mix by itself, as NeMo does with buckets on disk."""
+        self._setup = replace(self._setup, source_batch_size=tuple(batch_sizes), source_order=order)
+        return self
+
     def _start(self, epoch: int, history: list[Segment] | None = None) -> None:
         self._epoch, self._history, self._taken = epoch, history or [], 0
         self._current: tuple[ranks.Ranks, Schedule] | None = None

@@ -19,6 +19,7 @@ class Plan:
         self._padded = padded or (schedule.setup.length,)
         self._sources = sources
         self._batches = schedule.batches()
+        self._lone = len(self._batches) == len(self._batches.draws)
         self.epoch = schedule.epoch
         self.steps = len(self._batches)
         self.samples = len(self._batches.draws)
@@ -33,7 +34,9 @@ class Plan:
     def padding(self) -> float:
         """The fraction of the padded batches that is padding, by the manifest's lengths."""
         batches, real, padded = self._batches, 0.0, 0.0
-        for length in map(self._sources.cost, self._padded if self.steps else ()):
+        if self._lone:  # Whole batches have no lengths to ask for.
+            return 0.0
+        for length in map(self._sources.cost, self._padded):
             real += float(length[batches.draws % len(length)].sum(dtype=float))
             padded += float((batches.longest(length) * batches.sizes).sum())
         return max(1 - real / padded, 0) if padded else 0.0

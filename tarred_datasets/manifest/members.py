@@ -78,6 +78,11 @@ class MemberRows:
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """The bytes of each member."""
+        return self.members.places[:, 2]
+
     def locate(self, row: int) -> tuple[int, int]:
         """The row's member, and its place among that member's rows."""
         number = bisect.bisect_right(self._firsts, row) - 1

@@ -49,6 +49,11 @@ class ASRAudioText(Selection[AudioText]):
         manifest = AudioManifest(manifests_files, Cache(cache_dir), parse_func)
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         self.parser = parser
+        self.read_from("text", "lang", None)
+
+    def read_from(self, text_key: str, lang_key: str, default_lang: str | None) -> None:
+        """Take transcripts and languages from other keys."""
+        self._text_key, self._lang_key, self._default_lang = text_key, lang_key, default_lang
 
     @property
     def mapping(self) -> dict[str, list[int]]:
@@ -57,7 +62,7 @@ class ASRAudioText(Selection[AudioText]):
     def text(self, line: int) -> Any:
         """The transcript: a string, or a list of spans with their languages."""
         field = self.manifest.field
-        text = field["text"](line)
+        text = field[self._text_key](line)
         if text is None and (path := field["text_filepath"](line)) is not None:
             try:
                 path = str(path) if os.path.exists(str(path)) else self.manifest.beside(line, str(path))
@@ -79,7 +84,7 @@ class ASRAudioText(Selection[AudioText]):
             return []
         try:
             if getattr(self.parser, "is_aggregate", False):
-                spans = text if isinstance(text, list) else [{"str": text, "lang": self.manifest.field["lang"](line)}]
+                spans = text if isinstance(text, list) else [{"str": text, "lang": self._lang(line)}]
                 if not all(isinstance(span, dict) and span.get("lang") and "str" in span for span in spans):
                     raise ValueError(
                         "an aggregate tokenizer needs 'lang' on the line, or 'str' and 'lang' in each span"
@@ -94,6 +99,9 @@ class ASRAudioText(Selection[AudioText]):
             raise ManifestError(f"{place}: cannot tokenize the text: {error}. Correct or remove the line.") from error
         return ids
 
+    def _lang(self, line: int) -> Any:
+        return self.manifest.field[self._lang_key](line) or self._default_lang
+
     def _entry(self, line: int) -> AudioText:
         field = self.manifest.field
         audio_file, duration, offset = self._clip(line)
@@ -106,5 +114,5 @@ class ASRAudioText(Selection[AudioText]):
             text_raw=self.text(line),
             speaker=field["speaker"](line),
             orig_sr=field["orig_sample_rate"](line),
-            lang=field["lang"](line),
+            lang=self._lang(line),
         )

@@ -83,7 +83,7 @@ class Batcher:
 
     def schedule(self, batches: Batches, edges: Ints, own_key: int, shared_key: int) -> Batches:
         """Interleave long and short batches, in a pattern that all streams share so that they wait little."""
-        if not (self.setup.shuffle and self.setup.bucketing and len(batches)):
+        if not (self.setup.shuffle and (self.setup.bucketing or self.limits.group is not None) and len(batches)):
             return batches
         steps = len(batches)
         window = np.searchsorted(edges, batches.bounds[:-1], side="right")

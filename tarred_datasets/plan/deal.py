@@ -41,6 +41,8 @@ class Deal:
             batches, edges = self._form(number)
             batches = batches.split(self.steps, length)
         batches = batcher.schedule(batches, edges, derive(self.step_key, number), self.step_key)
+        if setup.source_order and len(batches):
+            batches = self._source_by_source(batches, number)
         if setup.costliest_first and len(batches):
             batches = self._costliest_first(batches)
         if setup.equal_steps and (lacking := self.steps - len(batches)):
@@ -102,6 +104,15 @@ class Deal:
             shuffle = self.batcher.setup.shuffle
             run = np.delete(run, permutation(derive(key, Use.DROPS), len(run))[:spare]) if shuffle else run[:-spare]
         return self.batcher.form(run, key, self.jitter)
+
+    def _source_by_source(self, batches: Batches, number: int) -> Batches:
+        setup, group = self.batcher.setup, self.batcher.limits.group
+        assert group is not None
+        turn: Ints = np.arange(len(setup.source_batch_size))
+        if setup.source_order != "fixed_order":
+            own = number * (setup.source_order == "fully_randomized")
+            turn = permutation(derive(self.step_key, Use.SOURCE, own), len(turn))
+        return batches.take(np.argsort(turn[group[batches.draws[batches.bounds[:-1]] % len(group)]], kind="stable"))
 
     def _costliest_first(self, batches: Batches) -> Batches:
         longest = batches.longest(self.batcher.limits.length)

@@ -30,10 +30,10 @@ class Limits:
 
     @cached_property
     def group(self) -> Ints | None:
-        """The first bin that holds each row; one past the last bin if none does."""
+        """The first bin that holds each row; one past the last if none does; or else its source."""
         bins = self._setup.bucket_duration_bins
         if not bins:
-            return None
+            return self._costs("source").astype(np.int16) if self._setup.source_batch_size else None
         columns = [self._costs(name) for name in ("duration", "tokens")[: len(bins[0])]]
         group = np.full(self._rows, len(bins), np.int16)
         for number, bounds in reversed(list(enumerate(bins))):
@@ -54,8 +54,8 @@ class Limits:
                     cost += cost * cost / setup.quadratic_duration
                 # The nudge keeps a cap of 0.3 at three clips of 0.1, which floats would make 2.999...
                 part[:] = np.clip(cap / np.maximum(cost, 1e-12) * (1 + 1e-12), 1, part)
-        if setup.bucket_batch_size:
-            np.minimum(limit, np.array([*setup.bucket_batch_size, 1], np.int32)[self.group], out=limit)
+        if sizes := setup.bucket_batch_size or setup.source_batch_size:
+            np.minimum(limit, np.array([*sizes, 1], np.int32)[self.group], out=limit)
         return limit
 
     def weights(self, rows: Ints | slice) -> Ints:

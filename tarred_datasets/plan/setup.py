@@ -7,6 +7,7 @@ from typing import Any
 
 from tarred_datasets import arguments
 
+SOURCE_ORDERS = ("", "fixed_order", "synced_randomized", "fully_randomized")
 MOST_BINS = 10_000
 MOST_STREAMS = 1 << 20
 
@@ -29,6 +30,8 @@ class Setup:
     quadratic_duration: float | None = None
     bucket_duration_bins: tuple[tuple[float, ...], ...] = ()
     bucket_batch_size: tuple[int, ...] = ()
+    source_batch_size: tuple[int, ...] = ()  # For NeMo's buckets on disk: each source of a mix is batched apart,
+    source_order: str = ""  # and they are read whole, one after another, unless this is empty.
     bucketing: bool = False
     drop_last: bool = False
     equal_steps: bool = True
@@ -47,6 +50,10 @@ class Setup:
         sizes = _items("bucket_batch_size", self.bucket_batch_size)
         values["bucket_batch_size"] = tuple(arguments.whole("each bucket_batch_size", size, 1) for size in sizes)
 
+        values["source_batch_size"] = tuple(arguments.whole("a batch size", size, 1) for size in self.source_batch_size)
+        arguments.one_of("source_order", self.source_order, SOURCE_ORDERS)
+        if self.source_batch_size and self.bucket_duration_bins:
+            raise ValueError("bucket_duration_bins cannot be combined with buckets on disk")
         if self.streams > MOST_STREAMS:
             raise ValueError(f"world_size and order_ranks must be at most {MOST_STREAMS}, got {self.streams}")
         if sizes and len(sizes) != len(self.bucket_duration_bins):
@@ -62,7 +69,7 @@ class Setup:
     @property
     def by_count(self) -> bool:
         """Whether `batch_size` alone decides what fits in a batch."""
-        return self.batch_duration is None and self.batch_tokens is None and not self.bucket_duration_bins
+        return not (self.batch_duration or self.batch_tokens or self.bucket_duration_bins or self.source_batch_size)
 
     @property
     def length(self) -> str:

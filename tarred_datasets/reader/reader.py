@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class Source(NamedTuple):
     skip_errors: bool
     max_errors: int | None
     transform: Callable[[Any, Context], Any] | None
+    filtered: Mapping[str, int]
 
     @property
     def size(self) -> int:
@@ -71,8 +72,13 @@ class Sources:
         return source.plugin.rows.key(row)
 
     def cost(self, name: str) -> Floats:
+        if name == "source":
+            return np.repeat(np.arange(len(self.sources), dtype=np.float32), [source.size for source in self.sources])
         if name not in self._costs:
-            parts = [s.plugin.cost(name)[slice(None) if s.chosen is None else s.chosen] for s in self.sources]
+            parts = [
+                np.asarray(s.plugin.cost(name), float)[slice(None) if s.chosen is None else s.chosen]
+                for s in self.sources
+            ]
             self._costs[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
         return self._costs[name]
 
@@ -83,7 +89,12 @@ class Sources:
         return Sources, (self.sources,)  # A worker needs no costs.
 
     def filtered(self) -> dict[str, int]:
-        return dict(sum((Counter(source.plugin.rows.filtered) for source in self.sources), Counter[str]()))
+        return dict(
+            sum(
+                (Counter(source.plugin.rows.filtered) + Counter(source.filtered) for source in self.sources),
+                Counter[str](),
+            )
+        )
 
     def admit(self, report: Report, counts: list[int]) -> None:
         """Log what a delivered batch skipped, add it to each source's count, and raise past `max_errors`."""

@@ -1,13 +1,14 @@
-"""Resuming a Loader under Lightning."""
+"""Loaders under Lightning."""
 
 from typing import Any
 
+from tarred_datasets.config.build import from_config
+from tarred_datasets.config.document import Document
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.loader.loader import Loader
-from tarred_datasets.plan.state import State
 
 try:
-    from lightning.pytorch import Callback, LightningModule, Trainer
+    from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 except ImportError as error:
     raise ImportError("This needs Lightning: install the package's 'lightning' extra.") from error
 
@@ -24,11 +25,25 @@ class ResumeCallback(Callback):
         self._loader: Loader | None = None
         self._restored: dict[str, Any] | None = None
 
+    @property
+    def state_key(self) -> str:
+        return "tarred_datasets.ResumeCallback"  # Also for subclasses, so that any of them resumes any checkpoint.
+
     def state_dict(self) -> dict[str, Any]:
         return self._restored or (self._loader.state_dict() if self._loader is not None else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Stopped by max_steps or should_stop, Lightning counts the unfinished epoch as done.
+        loader = self._loader
+        if loader is None or loader.epoch >= trainer.current_epoch or not loader.state_dict()["segments"]:
+            return
+        if len(loader) - loader.steps_left < trainer.num_training_batches:
+            begun, done = loader.epoch + 1, loader.epoch
+            counts = {"ready": begun, "started": begun, "processed": done, "completed": done}
+            checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"] = counts
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning's own copy would be loaded strictly. It serves only for a checkpoint without this callback.
@@ -43,10 +58,6 @@ class ResumeCallback(Callback):
         if self._restored:
             loader.load_state_dict(self._restored, self._strict)
             self._restored = loader.state_dict()
-            state = State.from_dict(self._restored)
-            # Stopped by max_steps or should_stop, Lightning counts the unfinished epoch as done.
-            if state.history and len(loader) - loader.steps_left < trainer.num_training_batches:
-                _set_counts(trainer.fit_loop.epoch_progress.current, state.epoch)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._restored or self._loader is None:
@@ -58,10 +69,49 @@ class ResumeCallback(Callback):
             finished = state["epoch"] > trainer.current_epoch
             done = int(trainer.num_training_batches) if finished else len(self._loader) - self._loader.steps_left
         loop = trainer.fit_loop.epoch_loop
-        _set_counts(loop.batch_progress.current, done)
+        counts: Any = loop.batch_progress.current
+        counts.ready = counts.started = counts.processed = counts.completed = done
         loop.batch_progress.is_last_batch = False
         loop.restarting = loop.restarting or done != 0
 
 
-def _set_counts(tracker: Any, count: int) -> None:
-    tracker.ready = tracker.started = tracker.processed = tracker.completed = count
+class DataModule(LightningDataModule):
+    """The Loaders of a config's `train_ds`, `validation_ds` and `test_ds`. It adds a `ResumeCallback` to the trainer.
+
+    `options` are those of `from_config`.
+    """
+
+    def __init__(self, config: Any, **options: Any) -> None:
+        super().__init__()
+        self._config = config
+        self._options = options
+        self._loaders: dict[str, Any] = {}
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer is not None:
+            add_callback(self.trainer, ResumeCallback())
+
+    def train_dataloader(self) -> Any:
+        return self._loader("train_ds")
+
+    def val_dataloader(self) -> Any:
+        return self._loader("validation_ds")
+
+    def test_dataloader(self) -> Any:
+        return self._loader("test_ds")
+
+    def _loader(self, section: str) -> Any:
+        if section not in self._loaders:
+            absent = section != "train_ds" and not Document(self._config, self._options.get("overrides", ())).has(
+                section
+            )
+            self._loaders[section] = None if absent else from_config(self._config, section, **self._options)
+        return [] if self._loaders[section] is None else self._loaders[section]
+
+
+def add_callback(trainer: Any, callback: ResumeCallback) -> None:
+    if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
+        trainer.callbacks[:] = [
+            callback,
+            *(other for other in trainer.callbacks if not isinstance(other, ResumeCallback)),
+        ]

@@ -12,10 +12,9 @@ from tarred_datasets import arguments
 from tarred_datasets.audio.augment.bank import Bank
 from tarred_datasets.audio.augment.base import Perturbation, span
 from tarred_datasets.audio.segment import Segment
+from tarred_datasets.manifest.transcripts import ASRAudioText
 from tarred_datasets.reader.arrays import Array
 from tarred_datasets.shards.patterns import Paths
-
-_LOOP_GAP = 0.25  # Seconds between the repeats of a short noise.
 
 
 def _columns(segment: Segment) -> Array:
@@ -66,6 +65,9 @@ class Noise(Perturbation):
 class NoiseNorm(Perturbation):
     """Noise of at least a second, looped to cover the clip, which is first brought to `norm_to_db` if that is given."""
 
+    _shortest: float | None = 1.0
+    _gap = 0.25  # Seconds between the repeats of a short noise.
+
     def __init__(
         self,
         manifest_path: Paths | None = None,
@@ -86,7 +88,7 @@ class NoiseNorm(Perturbation):
         self._snr = span("snr_db", min_snr_db, max_snr_db)
         self._snr_samples = list(snr_samples or ())
         self._target_db = norm_to_db
-        self._bank = Bank(manifest_path, audio_tar_filepaths, min_duration=1)
+        self._bank = Bank(manifest_path, audio_tar_filepaths, min_duration=self._shortest)
 
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None:
         snr = rng.choice(self._snr_samples) if self._snr_samples else rng.uniform(*self._snr)
@@ -94,7 +96,7 @@ class NoiseNorm(Perturbation):
             segment.normalize_db(self._target_db)
         level = _level(segment) if self._target_db is None else self._target_db
         noise = Segment(self._bank.part(self._bank.pick(rng), segment, 0, segment.num_samples), segment.sample_rate)
-        noise.pad(int(_LOOP_GAP * segment.sample_rate))
+        noise.pad(int(self._gap * segment.sample_rate))
         noise._samples = np.resize(noise._samples, (segment.num_samples, noise.num_channels))
         noise.normalize_db(level - snr)
         _columns(segment)[:] += noise._samples
@@ -105,7 +107,7 @@ class Impulse(Perturbation):
 
     def __init__(
         self,
-        manifest_path: Paths | None = None,
+        manifest_path: Paths | ASRAudioText | None = None,
         audio_tar_filepaths: Paths | None = None,
         shuffle_n: int = 128,
         normalize_impulse: bool = False,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tarred_datasets import arguments
+from tarred_datasets import arguments, plugins
 from tarred_datasets.audio.augment import acoustics, codecs, level, tempo
 from tarred_datasets.audio.augment.base import Drawing
 from tarred_datasets.errors import ConfigError, ConfigKeyError, TarredError
@@ -82,17 +82,18 @@ def process_augmentations(augmenter: Any, global_rank: int = 0, world_size: int 
 
 
 def _build(name: str, given: Any, ranks: dict[str, int]) -> tuple[float, Any]:
-    if name not in _KINDS:
-        raise ConfigKeyError(f"There is no perturbation {name!r}. {arguments.nearest(name, _KINDS)}")
+    if (kind := _KINDS.get(name) or plugins.load("perturbations", name)) is None:
+        known = [*_KINDS, *plugins.names("perturbations")]
+        raise ConfigKeyError(f"There is no perturbation {name!r}. {arguments.nearest(name, known)}")
     if not isinstance(given, Mapping) or given.get("prob") is None:
         raise ConfigKeyError(f"The perturbation {name!r} has no 'prob'. Give the chance that it is applied, 0 to 1.")
     options = {key: value for key, value in given.items() if key != "prob"}
-    known = inspect.signature(_KINDS[name]).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
-        for key in sorted(options.keys() - known.keys()):
-            raise ConfigError(f"The perturbation {name!r} has no option {key!r}. {arguments.nearest(key, known)}")
+    takes = inspect.signature(kind).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+        for key in sorted(options.keys() - takes.keys()):
+            raise ConfigError(f"The perturbation {name!r} has no option {key!r}. {arguments.nearest(key, takes)}")
     try:
-        return given["prob"], _KINDS[name](**{key: ranks[key] for key in ranks.keys() & known.keys()} | options)
+        return given["prob"], kind(**{key: ranks[key] for key in ranks.keys() & takes.keys()} | options)
     except TarredError:
         raise
     except (TypeError, ValueError) as error:

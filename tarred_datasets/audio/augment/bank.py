@@ -22,10 +22,13 @@ _REMEMBERED = 1 << 17
 class Bank:
     """Clips come at the rate of the segment that they are for, and as [T, 1] or with its channels."""
 
-    def __init__(self, manifest: Paths | None, tars: Paths | None, min_duration: float | None = None) -> None:
+    def __init__(
+        self, manifest: Paths | ASRAudioText | None, tars: Paths | None, min_duration: float | None = None
+    ) -> None:
         if not manifest:
             raise ValueError("a manifest path must be given for the clips to add")
-        self._rows = open_rows(ASRAudioText(manifest, min_duration=min_duration), tars or None, Cache(), strict=True)
+        lines = manifest if isinstance(manifest, ASRAudioText) else ASRAudioText(manifest, min_duration=min_duration)
+        self._rows = open_rows(lines, tars or None, Cache(), strict=True)
         self._measured: dict[tuple[int, int, int], tuple[int, Any]] = {}
 
     def pick(self, rng: np.random.Generator) -> int:

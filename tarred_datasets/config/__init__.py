@@ -1,0 +1,1 @@
+"""NeMo-style YAML to a Loader."""

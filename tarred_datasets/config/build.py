@@ -1,0 +1,101 @@
+"""`from_config`."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from tarred_datasets import arguments, plugins
+from tarred_datasets.config import lhotse, speech, text
+from tarred_datasets.config.document import Document
+from tarred_datasets.config.features import feature_modules
+from tarred_datasets.config.kinds import kind_of
+from tarred_datasets.config.request import COMMON, Request
+from tarred_datasets.config.section import Keys, names
+from tarred_datasets.errors import TarredError
+from tarred_datasets.loader.loader import Loader
+
+Built = Loader | dict[str, Loader] | None
+
+_SPEECH = ("asr", "speaker", "classification", "multi_label")
+_TEXT = ("translation", "sentence", "l2r")
+_DATA_KEYS = ("manifest_filepath", "input_cfg", "cuts_path", "shar_path", "metadata_file", "src_file_name", "file_name")
+
+
+def from_config(
+    config: Any,
+    section: str = "train_ds",
+    *,
+    tokenizer: Any = None,
+    labels: Iterable[Any] | None = None,
+    overrides: Iterable[str] = (),
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> Any:
+    """The Loader for one section of a NeMo-style config: a path, a dict or an OmegaConf object.
+
+    A list of validation or test sets gives a dict of Loaders by name. A section without data warns and gives None.
+    """
+    return build(Document(config, overrides), section, tokenizer, labels, rank, world_size)[0]
+
+
+def features_from_config(config: Any, *, overrides: Iterable[str] = ()) -> list[nn.Module]:
+    """The modules for a model's `preprocessor` section and, if it has one, its `spec_augment` section."""
+    return feature_modules(Document(config, overrides).model)
+
+
+def build(
+    document: Document, name: str, tokenizer: Any, labels: Any, rank: int | None, world_size: int | None
+) -> tuple[Built, dict[str, str]]:
+    """Also returns how each key was understood."""
+    if (section := document.section(name)) is None:
+        warnings.warn(f"The section {name} of {document.name} is null, so it gives no loader.", stacklevel=3)
+        return None, {}
+    own_name = str(section.node._key() or name)
+    training = not any(word in own_name.rpartition(".")[2] for word in ("val", "test", "dev"))
+    request = Request(document, section, training, tokenizer, labels, rank, world_size)
+    kind = kind_of(request)
+    present = [key for key in _DATA_KEYS if key in section.keys]
+    if kind in (*_SPEECH, *_TEXT) and present and all(section.get(key) is None for key in present):
+        warnings.warn(f"In {section}, {present[0]} is null, so there is no loader.", stacklevel=3)
+        return None, {}
+    try:
+        built = _build(request, kind)
+    except TarredError:
+        raise
+    except ValueError as error:  # A wrong argument is, here, a wrong key.
+        raise section.error(f"{error}.") from error
+    account = {key: f"{use}: {section.peek(key)!r}" if use == "used" else use for key, use in section.account.items()}
+    return built, account | {"kind": f"{'used' if 'kind' in account else 'inferred'}: {kind!r}"}
+
+
+def _build(request: Request, kind: str) -> Built:
+    section = request.section
+    if kind in _TEXT:
+        return text.build(request, kind)
+    if kind in _SPEECH and not section.get("use_lhotse"):
+        return speech.build(request, kind)
+    if kind == "asr":
+        return lhotse.build(request)
+    if kind in _SPEECH:
+        raise section.error(f"use_lhotse is supported only for speech to text, not for {kind}. Set it to false.")
+    if (dataset_type := plugins.load("datasets", kind)) is None:
+        raise section.error(
+            f"there is no kind {kind!r}. {arguments.nearest(kind, [*_SPEECH, *_TEXT, *plugins.names('datasets')])}"
+        )
+    parameters = {
+        name: p for name, p in inspect.signature(dataset_type).parameters.items() if p.kind is not p.VAR_KEYWORD
+    }
+    own = parameters.keys() | names("shuffle_n shard_strategy")
+    section.check(COMMON | Keys(own))
+    given = {
+        name: value
+        for name, value in (("tokenizer", request.tokenizer), ("labels", request.labels))
+        if name in own and value is not None
+    }
+    options = request.dataset_options() | section.given(own) | given
+    for name in (name for name, p in parameters.items() if p.default is p.empty and name not in options):
+        raise section.error(f"the kind {kind!r} needs the key {name}.")
+    return request.loader(dataset_type(**options))

@@ -1,0 +1,139 @@
+"""A config as given: a YAML file, a `.nemo` archive, a dict or an OmegaConf object, with overrides applied."""
+
+import copy
+import hashlib
+import os
+import posixpath
+import tarfile
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tarred_datasets import arguments
+from tarred_datasets.config.section import Section
+from tarred_datasets.errors import ConfigError, ManifestError
+from tarred_datasets.manifest.lines import read_utf8
+from tarred_datasets.packing.output import whole_file
+from tarred_datasets.shards.cache import Cache
+
+_DATA_KEYS = ("manifest_filepath", "input_cfg", "metadata_file", "src_file_name", "file_name", "kind", "batch_size")
+
+
+class Document:
+    """Values are resolved only when they are asked for, and nothing that a config names is imported."""
+
+    def __init__(self, config: Any, overrides: Iterable[str] = ()) -> None:
+        self._archive: str | None = None
+        self.name, path = "the config", ""
+        try:
+            if isinstance(config, str | os.PathLike):
+                self.name = os.path.expanduser(os.fspath(config))
+                self._archive = self.name if self.name.endswith(".nemo") else None
+                text = self._member("model_config.yaml") if self._archive else read_utf8(self.name)
+                root: Any = OmegaConf.create(text.decode())
+            elif isinstance(config, DictConfig):  # From its root, so that interpolations still find their targets.
+                root, path = copy.deepcopy(config._get_root()), config._get_full_key(None)
+            elif isinstance(config, Mapping):
+                root = OmegaConf.create(dict(config), flags={"allow_objects": True})
+            else:
+                raise ValueError(f"config must be a path, a dict or an OmegaConf object, got {type(config).__name__}")
+        except (ManifestError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+            raise ConfigError(f"{self.name} is not a readable YAML config: {' '.join(str(error).split())}") from None
+        if not isinstance(root, DictConfig):
+            raise ConfigError(f"{self.name} must hold keys and values at its top, not a list.")
+        OmegaConf.set_struct(root, False)
+        OmegaConf.set_readonly(root, False)
+        self._top = Section(OmegaConf.select(root, path) if path else root, self.name)
+        self.model = self._top.child("model") or self._top
+        if self._is_section() and isinstance(parent := self._top.node._get_parent(), DictConfig):
+            self.model = Section(parent, self.name)
+        for override in [overrides] if isinstance(overrides, str) else overrides:
+            self._override(override)
+
+    def section(self, name: str) -> Section | None:
+        """None if the config has that section as null."""
+        if self._is_section():
+            return self._top
+        for parent in (self.model, self._top):
+            *path, last = name.split(".")
+            for part in path:
+                parent = parent.child(part) or parent
+            if last in parent.keys:
+                return parent.child(last)
+        raise ConfigError(f"{self.name} has no section {name!r}. {arguments.nearest(name, self.model.keys)}")
+
+    def has(self, name: str) -> bool:
+        return name in self.model.keys
+
+    def artifact(self, path: str, cache: Cache) -> str:
+        """A file that the config names. One inside a `.nemo` archive is copied to the cache."""
+        if self._archive is None:
+            return os.path.expanduser(path)
+        name = posixpath.basename(path.removeprefix("nemo:"))
+        data = self._member(name)
+        copied = cache.folder / "tokenizers" / f"{hashlib.sha256(data).hexdigest()[:32]}{posixpath.splitext(name)[1]}"
+        if not copied.exists():
+            with whole_file(copied) as file:
+                file.write(data)
+        return str(copied)
+
+    @property
+    def is_archive(self) -> bool:
+        return self._archive is not None
+
+    def _is_section(self) -> bool:
+        keys = self._top.keys
+        return not any(key.endswith("_ds") or key == "model" for key in keys) and any(key in keys for key in _DATA_KEYS)
+
+    def _member(self, name: str) -> bytes:
+        try:
+            with tarfile.open(self._archive) as archive:
+                for info in archive:
+                    if info.isfile() and posixpath.basename(info.name) == name and (file := archive.extractfile(info)):
+                        return file.read()
+        except (OSError, EOFError, tarfile.TarError) as error:
+            raise ConfigError(f"{self._archive} is not a readable .nemo archive: {error}") from None
+        raise ConfigError(f"{self._archive} holds no {name!r}. Copy the archive again, or pass a tokenizer object.")
+
+    def _override(self, override: str) -> None:
+        """Hydra's forms: `a.b=c`, `+a.b=c`, `++a.b=c` and `~a.b`. The leading `model.` may be left out."""
+        key, equals, text = override.lstrip("+~").partition("=")
+        parent, _, last = key.strip().rpartition(".")
+        if not last or not (equals or override.startswith("~")):
+            raise ConfigError(f"The override {override!r} must look like key=value, +key=value or ~key.")
+        try:
+            bases = (self._top.node, self.model.node)
+            holder = next(
+                (node for base in bases if (node := OmegaConf.select(base, parent) if parent else base) is not None),
+                None,
+            )
+            if override.startswith("~") and holder is not None and last in list(holder.keys()):
+                del holder[last]
+            elif override.startswith("+") and holder is None:
+                OmegaConf.update(self.model.node, key.strip().removeprefix("model."), _value(text), merge=False)
+            elif (
+                not override.startswith("~")
+                and holder is not None
+                and (override.startswith("+") or self._may_set(holder, last))
+            ):
+                OmegaConf.update(holder, last, _value(text), merge=False)
+            else:
+                raise ConfigError(
+                    f"The override {override!r} names no key of {self.name}. Correct it, or add it with +."
+                )
+        except (OmegaConfBaseException, AttributeError) as error:
+            raise ConfigError(f"The override {override!r} cannot be applied: {str(error).splitlines()[0]}") from None
+
+    def _may_set(self, holder: Any, key: str) -> bool:
+        """A new key needs its +, except in a data section, where a misspelt one is caught anyway."""
+        return not isinstance(holder, DictConfig) or any(name in list(holder.keys()) for name in (key, *_DATA_KEYS))
+
+
+def _value(text: str) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+    except (yaml.YAMLError, OmegaConfBaseException):  # Such as a path that starts with a brace.
+        return text

@@ -1,0 +1,170 @@
+"""Sections with `use_lhotse: true`, mapped onto planned epochs and `Mix`."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from tarred_datasets.config import lhotse_keys, speech
+from tarred_datasets.config.lhotse_augment import lhotse_augmentor
+from tarred_datasets.config.request import COMMON, Request, as_list
+from tarred_datasets.config.section import Keys, Section, names
+from tarred_datasets.config.tokenizers import speech_tokenizer
+from tarred_datasets.datasets.base import Dataset
+from tarred_datasets.datasets.mix import Mix
+from tarred_datasets.datasets.speech_to_text import _TarredAudioToTextDataset
+from tarred_datasets.loader.loader import Loader
+from tarred_datasets.manifest.lines import read_utf8
+from tarred_datasets.reader.arrays import Allocate
+from tarred_datasets.text.characters import CharParser
+from tarred_datasets.text.tokenizers import TokenizerParser
+
+_DEEPEST = 16
+
+
+class LhotseStyleDataset(_TarredAudioToTextDataset):
+    """Gives that path's batch: int32 audio lengths, tokens padded with 0, and no BOS or EOS."""
+
+    tags: dict[str, Any]
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        audio, lengths, *rest = super().collate(samples, allocate)
+        return audio, lengths.int(), *rest
+
+
+def build(request: Request) -> Loader | dict[str, Loader]:
+    section, get = request.section, request.section.get
+    sources = _Sources(request)
+    own = names("use_lhotse features") | (speech.CHARACTER_KEYS if sources.by_characters else names(""))
+    section.check(COMMON | lhotse_keys.KEYS | Keys(own, speech.ALL_KEYS))
+    for key in ("augmentor", "trim_silence", "is_concat"):
+        if get(key):
+            warnings.warn(f"In {section}, {key} is ignored under use_lhotse, as it is in NeMo.", stacklevel=3)
+
+    defaults = {"bucketing": bool(get("use_bucketing") or get("bucket_duration_bins"))}
+    overridden = dict.fromkeys(
+        ("batch_size", "batch_duration", "quadratic_duration") if get("bucket_batch_size") else ()
+    )
+    manifests, fields = get("manifest_filepath"), section.given(names("text_field lang_field"))
+    if get("input_cfg"):
+        dataset = sources.group(get("input_cfg"), fields, 0)
+    elif not isinstance(manifests, list):
+        dataset = sources.dataset(manifests, get("tarred_audio_filepaths"), fields)
+    else:
+        entries = request.paired("manifest_filepath", "tarred_audio_filepaths")
+        datasets = [sources.dataset(as_list(manifest)[0], tars, fields) for manifest, tars in entries]
+        if not request.training:
+            named = zip(request.name_each(manifests), datasets, strict=True)
+            return {name: request.loader(part, defaults, **overridden) for name, part in named}
+        weights = [[*as_list(entry), len(part)][1] for entry, part in zip(manifests, datasets, strict=True)]
+        dataset = Mix(datasets, weights)
+    return request.loader(dataset, defaults, **overridden)
+
+
+class _Sources:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._section = request.section
+        self._tokenizer = speech_tokenizer(request)
+        self.by_characters = self._tokenizer is None
+        self._options: dict[str, Any] | None = None
+
+    def group(self, items: Any, inherited: dict[str, Any], depth: int) -> Dataset:
+        where = f"input_cfg of {self._section}"
+        if isinstance(items, str):
+            where, items = items, OmegaConf.to_container(OmegaConf.create(read_utf8(items).decode()), resolve=True)
+        if (
+            not isinstance(items, list)
+            or not items
+            or not all(isinstance(item, dict) for item in items)
+            or depth > _DEEPEST
+        ):
+            raise self._section.error(f"{where} must be a list of sources, nested at most {_DEEPEST} deep.")
+        sections = [Section(OmegaConf.create(item), f"source {number} in {where}") for number, item in enumerate(items)]
+        datasets, weights = (
+            [self._item(item, inherited, depth) for item in sections],
+            [item.get("weight") for item in sections],
+        )
+        if None in weights and any(weight is not None for weight in weights):
+            raise self._section.error(f"in {where}, some sources have a weight and others none. Give all or none.")
+        temperatures = self._section.get("reweight_temperature", 1)
+        power = [*temperatures, *[1] * _DEEPEST][depth] if isinstance(temperatures, list) else temperatures
+        return (
+            datasets[0] if len(datasets) == 1 else Mix(datasets, [1 if w is None else w and w**power for w in weights])
+        )
+
+    def dataset(self, manifests: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
+        dataset = LhotseStyleDataset(tars, manifests, **self._shared())
+        dataset.tags = fields.get("tags", {})
+        collection, text_key = dataset.collection, fields.get("text_field", "text")
+        if text_key != "text" and text_key not in collection.manifest.keys:
+            raise self._section.error(
+                f"no line of {collection.manifest.files[0].location} has the text_field {text_key!r}."
+            )
+        collection.read_from(text_key, fields.get("lang_field", "lang"), dataset.tags.get("lang"))
+        return self._filtered(dataset)
+
+    def _item(self, item: Section, inherited: dict[str, Any], depth: int) -> Dataset:
+        kind = item.get("type")
+        if kind not in ("group", "nemo", "nemo_tarred"):
+            raise item.error(f"the type {kind!r} is not supported; use nemo_tarred, nemo or group.")
+        item.check(lhotse_keys.SOURCE_KEYS)
+        if item.get("shuffle", self._request.shuffle) != self._request.shuffle:
+            warnings.warn(f"In {item}, shuffle is ignored: an epoch is shuffled as a whole, or not.", stacklevel=1)
+        fields = (
+            inherited
+            | item.given(names("text_field lang_field"))
+            | {"tags": inherited.get("tags", {}) | item.get("tags", {})}
+        )
+        if kind == "group":
+            return self.group(item.get("input_cfg"), fields, depth + 1)
+        if not item.get("manifest_filepath") or (kind == "nemo_tarred" and not item.get("tarred_audio_filepaths")):
+            raise item.error("it needs manifest_filepath, and as nemo_tarred also tarred_audio_filepaths.")
+        return self.dataset(item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields)
+
+    def _shared(self) -> dict[str, Any]:
+        if self._options is None:
+            request, get = self._request, self._section.get
+            parser: Any = None if self.by_characters else TokenizerParser(self._tokenizer)
+            if parser is None:
+                own = speech.character_options(request)
+                parser = CharParser(
+                    own["labels"], own["parser"], own["unk_index"], own["blank_index"], own["normalize"]
+                )
+            longest = get("max_duration", math.inf)
+            self._options = (
+                request.dataset_options()
+                | self._section.given(names("channel_selector min_duration"))
+                | {
+                    "parser": parser,
+                    "sample_rate": speech.sample_rate(request, 16000),
+                    "augmentor": lhotse_augmentor(self._section),
+                    "shuffle_n": int(request.shuffle),
+                    # Truncation comes first in NeMo, so a clip that it shortens enough passes the filter.
+                    "max_duration": None if get("truncate_duration", math.inf) <= longest else longest,
+                }
+            )
+        return self._options
+
+    def _filtered(self, dataset: LhotseStyleDataset) -> Dataset:
+        get = self._section.get
+        limits = {key: get(key) for key in ("min_tokens", "max_tokens", "min_tps", "max_tps")}
+        limits = {
+            key: limit for key, limit in limits.items() if isinstance(limit, int | float) and 0 < limit < math.inf
+        }
+        bins = [as_list(bounds) for bounds in get("bucket_duration_bins", [])] if get("bucket_batch_size") else []
+        if not limits and not bins:
+            return dataset
+        seconds, keep = dataset.cost("seconds"), {}
+        tokens = dataset.cost("tokens") if limits or len(bins[0]) > 1 else seconds
+        for key, limit in limits.items():
+            measure = tokens / np.maximum(seconds, 1e-9) if key.endswith("tps") else tokens
+            keep[key] = measure >= limit if key.startswith("min") else measure <= limit
+        if bins:
+            shortest = np.minimum(seconds, get("truncate_duration", math.inf))
+            keep["fits_no_bucket"] = np.any([(shortest <= b[0]) & (tokens <= [*b, math.inf][1]) for b in bins], axis=0)
+        return dataset._keep(keep)

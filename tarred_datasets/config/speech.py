@@ -1,0 +1,220 @@
+"""Speech sections for NeMo's dataset classes: tarred or loose, in buckets, or concatenated."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from tarred_datasets.audio.augment.augmentor import process_augmentations
+from tarred_datasets.audio.featurizer import WaveformFeaturizer
+from tarred_datasets.config import lhotse_keys
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list
+from tarred_datasets.config.section import Keys, names
+from tarred_datasets.config.tokenizers import speech_tokenizer
+from tarred_datasets.datasets import speech_to_label, speech_to_text
+from tarred_datasets.datasets.base import Dataset, TarredDataset
+from tarred_datasets.datasets.mix import Mix
+from tarred_datasets.loader.loader import Loader
+from tarred_datasets.manifest.labels import LABEL_KEYS, ASRSpeechLabel
+from tarred_datasets.plan.setup import SOURCE_ORDERS
+
+Make = Callable[..., TarredDataset]
+
+CHARACTER_KEYS = names("labels parser normalize_transcripts blank_index unk_index")
+_SHARED = names(
+    "manifest_filepath is_tarred tarred_audio_filepaths tarred_shard_strategy sample_rate shuffle_n min_duration "
+    "max_duration int_values trim_silence augmentor channel_selector features use_lhotse use_semi_sorted_batching "
+    "is_concat concat_sampling_scale concat_sampling_seed"
+)
+_BUCKET_KEYS = names("bucketing_strategy bucketing_weights bucketing_batch_size")
+_WINDOW_KEYS = names("window_length_in_sec shift_length_in_sec normalize_audio time_length shift_length")
+_OWN = {
+    "characters": CHARACTER_KEYS | names("return_sample_id"),
+    "subwords": names("use_start_end_token return_sample_id"),
+    "speaker": _WINDOW_KEYS | names("labels"),
+    "classification": _WINDOW_KEYS | names("labels is_regression_task vad_stream"),
+    "multi_label": names("labels is_regression_task delimiter normalize_audio_db"),
+}
+ALL_KEYS = _SHARED.union(_BUCKET_KEYS, CONCAT_KEYS, *_OWN.values()) | names(
+    "max_utts shard_manifests concat_shuffle normalize shard_strategy use_dali semi_sort_synced_rng "
+    "randomization_factor cal_labels_occurrence load_audio add_misc"
+)
+
+
+def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
+    section = request.section
+    tarred = bool(section.get("is_tarred"))
+    manifests = section.get("manifest_filepath")
+    in_buckets = (
+        tarred and isinstance(manifests, list) and len(manifests) > 1 and any(isinstance(m, list) for m in manifests)
+    )
+    tokenizer = speech_tokenizer(request) if kind == "asr" else None
+    own = kind if kind != "asr" else "characters" if tokenizer is None else "subwords"
+    supported = _SHARED | _OWN[own] | CONCAT_KEYS | (_BUCKET_KEYS if in_buckets else names(""))
+    supported = (
+        supported if tarred else (supported | {"max_utts"}) - {"tarred_audio_filepaths", "tarred_shard_strategy"}
+    )
+    # Without use_lhotse, NeMo ignores Lhotse's keys too. A source of data must not go unnoticed, though.
+    section.check(
+        COMMON
+        | Keys(supported, ALL_KEYS | lhotse_keys.NAMES - {"input_cfg"}, {"is_audio_pair": False, "input_cfg": None})
+    )
+    if not manifests or (tarred and not section.get("tarred_audio_filepaths")):
+        raise section.error("manifest_filepath is needed, and with is_tarred also tarred_audio_filepaths. Set them.")
+
+    options = request.dataset_options() | section.given(
+        names("channel_selector" if tarred else "channel_selector max_utts")
+    )
+    options |= {key: section.get(key) for key in ("min_duration", "max_duration")}
+    options["shuffle_n"] = max(section.get("shuffle_n", 1), 1) if request.shuffle else 0
+    options["shard_strategy"] = section.get("tarred_shard_strategy", "scatter") if tarred else "scatter"
+    make = partial(_text_maker(request, tokenizer) if kind == "asr" else _label_maker(request, kind), **options)
+
+    if isinstance(manifests, list) and not request.training and not section.get("is_concat") and not in_buckets:
+        entries = _entries(request, tarred)
+        return {
+            name: _loader(request, kind, make, [entry])
+            for name, entry in zip(request.name_each(manifests), entries, strict=True)
+        }
+    whole = [(manifests, section.get("tarred_audio_filepaths") if tarred else None)]
+    return _loader(request, kind, make, _entries(request, tarred) if section.get("is_concat") else whole)
+
+
+def sample_rate(request: Request, default: int | None = None) -> int:
+    for part in (request.section, request.model, request.model.child("preprocessor")):
+        if part is not None and (rate := part.get("sample_rate")):
+            return int(rate)
+    if default is None:
+        raise request.section.error("no sample_rate is given, here or in the model. Add it.")
+    return default
+
+
+def character_options(request: Request) -> dict[str, Any]:
+    get = request.section.get
+    if not (labels := _labels(request)):
+        raise request.section.error("there are neither labels nor a tokenizer. Add one, pass one, or set the key kind.")
+    indices = {name: get(name, -1) for name in ("blank_index", "unk_index")}
+    return {"labels": labels, "parser": get("parser", "en"), "normalize": get("normalize_transcripts", False)} | indices
+
+
+def _labels(request: Request) -> list[Any] | None:
+    if request.labels is not None:
+        return list(request.labels)
+    decoder = request.model.child("decoder")
+    found: list[Any] | None = (
+        request.section.get("labels") or request.model.get("labels") or (decoder or request.model).peek("vocabulary")
+    )
+    return found or None
+
+
+def _text_maker(request: Request, tokenizer: Any) -> Make:
+    get = request.section.get
+    options = request.section.given(names("int_values return_sample_id"))
+    options |= {"sample_rate": sample_rate(request), "trim": get("trim_silence", False)}
+    options["augmentor"] = process_augmentations(get("augmentor"))
+
+    def make(**files: Any) -> TarredDataset:
+        dataset: speech_to_text._TarredAudioToTextDataset
+        if tokenizer is None:
+            dataset = speech_to_text.TarredAudioToCharDataset(**files, **options, **character_options(request))
+        else:
+            ends = get("use_start_end_token", True)
+            dataset = speech_to_text.TarredAudioToBPEDataset(
+                **files, **options, tokenizer=tokenizer, use_start_end_token=ends
+            )
+        keys = dataset.rows.manifest.keys.keys()
+        if (
+            keys & LABEL_KEYS
+            and not keys & {"text", "text_filepath", "normalized_text", "token_labels"}
+            and not get("kind")
+        ):
+            raise request.section.error(
+                "the manifest has labels and no text. Set kind to speaker, classification or multi_label."
+            )
+        return dataset
+
+    return make
+
+
+def _label_maker(request: Request, kind: str) -> Make:
+    section, get = request.section, request.section.get
+    labels, train = _labels(request), request.model.child("train_ds") or section
+    if labels is None and kind != "multi_label" and not get("is_regression_task"):
+        # From all of the training manifests, so that every bucket and every validation set numbers them alike.
+        manifests = train.peek("manifest_filepath") or get("manifest_filepath")
+        labels = train.peek("labels") or ASRSpeechLabel(manifests, cache_dir=get("cache_dir")).uniq_labels
+    audio = {"sample_rate": sample_rate(request), "int_values": get("int_values", False)}
+    audio["augmentor"] = process_augmentations(get("augmentor"))
+    options: dict[str, Any] = {
+        "labels": labels,
+        "is_regression_task": bool(get("is_regression_task") or request.model.peek("is_regression_task")),
+    }
+    if kind == "multi_label":
+        options |= audio | section.given(names("trim_silence delimiter normalize_audio_db"))
+        return partial(speech_to_label.TarredAudioToMultiLabelDataset, **options)
+    options |= {"featurizer": WaveformFeaturizer(**audio), "trim": get("trim_silence", False)}
+    if kind == "classification" and not get("vad_stream"):
+        return partial(speech_to_label.TarredAudioToClassificationLabelDataset, **options)
+    windows: dict[str, Any] = {"shift_length_in_sec": 0.075} | section.given(_WINDOW_KEYS)
+    return partial(speech_to_label.TarredAudioToSpeechLabelDataset, **options, **windows)
+
+
+def _entries(request: Request, tarred: bool) -> list[tuple[Any, Any]]:
+    if tarred:
+        return request.paired("manifest_filepath", "tarred_audio_filepaths")
+    return [(manifest, None) for manifest in as_list(request.section.get("manifest_filepath"))]
+
+
+def _loader(request: Request, kind: str, make: Make, entries: list[tuple[Any, Any]]) -> Loader:
+    section = request.section
+    parts = [_buckets(request, make, *entry) for entry in entries]
+    datasets = [_in_one(request, buckets) for buckets in parts]
+    options: dict[str, Any] = {"bucketing": True} if section.get("use_semi_sorted_batching") else {}
+    if isinstance(first := parts[0][0], speech_to_label.TarredAudioToSpeechLabelDataset):
+        options["collate_fn"] = first.fixed_seq_collate_fn if kind == "speaker" else first.vad_frame_seq_collate_fn
+    dataset = request.concat(datasets) if section.get("is_concat") else datasets[0]
+    if all(len(buckets) == 1 for buckets in parts):
+        return request.loader(dataset, options)
+    sizes = [size for buckets in parts for size in _bucket_sizes(request, len(buckets))]
+    order = "" if section.get("is_concat") else section.get("bucketing_strategy", "synced_randomized")
+    if order not in SOURCE_ORDERS:
+        raise section.error(f"bucketing_strategy must be one of {SOURCE_ORDERS[1:]}, got {order!r}.")
+    return request.loader(dataset, options, batch_size=max(sizes))._keep_sources_apart(sizes, order)
+
+
+def _buckets(request: Request, make: Make, manifests: Any, tars: Any) -> list[TarredDataset]:
+    """A list of lists is one dataset for each inner list; anything else is one dataset."""
+    if tars is None or not isinstance(manifests, list) or not any(isinstance(entry, list) for entry in manifests):
+        return [make(audio_tar_filepaths=tars, manifest_filepath=manifests)]
+    if len(manifests) != len(as_list(tars)):
+        raise request.section.error(
+            f"there are {len(manifests)} buckets of manifests, but {len(as_list(tars))} of tars."
+        )
+    return [make(audio_tar_filepaths=t, manifest_filepath=m) for m, t in zip(manifests, as_list(tars), strict=True)]
+
+
+def _repeats(request: Request, count: int) -> list[int]:
+    weights: list[int] = request.section.get("bucketing_weights", [1] * count)
+    if len(as_list(weights)) != count or not all(isinstance(weight, int) and weight > 0 for weight in as_list(weights)):
+        raise request.section.error(f"bucketing_weights must be {count} whole numbers above 0, got {weights!r}.")
+    return weights
+
+
+def _in_one(request: Request, buckets: list[TarredDataset]) -> Dataset:
+    if len(buckets) == 1:
+        return buckets[0]
+    counts = [len(bucket) * repeats for bucket, repeats in zip(buckets, _repeats(request, len(buckets)), strict=True)]
+    return Mix(buckets, counts, epoch_size=sum(counts))
+
+
+def _bucket_sizes(request: Request, count: int) -> list[int]:
+    section = request.section
+    sizes, plain = section.get("bucketing_batch_size"), section.get("batch_size")
+    if sizes is None or count == 1:
+        return [plain or 1 << 20] * count
+    if plain not in (None, 1):
+        raise section.error(f"bucketing_batch_size needs batch_size 1, got {plain}.")
+    if not isinstance(sizes, list):
+        return [sizes * (sum(_repeats(request, count)) - number) for number in range(count)]
+    if len(sizes) != count:
+        raise section.error(f"bucketing_batch_size must have one size for each of the {count} buckets, got {sizes!r}.")
+    return sizes

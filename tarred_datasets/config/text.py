@@ -1,0 +1,151 @@
+"""Translation and language-model sections: tarred, or plain text that is packed into the cache on first use."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list
+from tarred_datasets.config.section import Keys, names
+from tarred_datasets.config.tokenizers import text_tokenizer
+from tarred_datasets.datasets.base import Dataset, TarredDataset
+from tarred_datasets.datasets.sentences import TarredSentenceDataset, TarredTranslationDataset
+from tarred_datasets.datasets.windows import TarredL2RLanguageModelingDataset
+from tarred_datasets.loader.loader import Loader
+from tarred_datasets.packing.text import pack_text, pack_translation
+from tarred_datasets.packing.texts import TEXTS
+from tarred_datasets.shards.files import find
+from tarred_datasets.text.metadata import FORMAT_VERSION, Metadata, fingerprint
+
+_TARRED = names("metadata_file tar_files tar_shuffle_n shard_strategy trust_pickle")
+_PLAIN = names("src_file_name tgt_file_name file_name tokens_in_batch clean max_seq_length num_samples")
+_PAIRS = names("reverse_lang_direction prepend_id")
+_WINDOWS = names(
+    "file_name is_tarred tarred_text_filepaths tarred_shard_strategy shuffle_n num_samples max_seq_length batch_step "
+    "trust_pickle"
+)
+_INERT = names(
+    "tar_file_prefix lines_per_dataset_fragment num_batches_per_tarfile n_preproc_jobs load_from_cached_dataset "
+    "cache_ids cache_data_per_node use_cache load_from_tarred_dataset"
+)
+
+
+def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
+    if kind == "l2r":
+        return _windows(request)
+    section, get, pairs = request.section, request.section.get, kind == "translation"
+    tarred = get("use_tarred_dataset") or get("dataset_type") == "tarred"
+    supported = (
+        (_TARRED | {"tokens_in_batch"} if tarred else _PLAIN) | CONCAT_KEYS | names("use_tarred_dataset dataset_type")
+    )
+    section.check(
+        COMMON | Keys(supported | (_PAIRS if pairs else names("")), _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
+    )
+    if get("dataset_type", "text") not in ("tarred", "text"):
+        raise section.error(f"dataset_type must be tarred or text, got {get('dataset_type')!r}.")
+    tokenizers = [
+        text_tokenizer(request, key)
+        for key in (("encoder_tokenizer", "decoder_tokenizer") if pairs else ("tokenizer",))
+    ]
+
+    key = "metadata_file" if tarred else "src_file_name" if pairs else "file_name"
+    if not get(key):
+        raise section.error(f"{key} is not set. Name the data, and check use_tarred_dataset.")
+    several = isinstance(get(key), list)
+    other = "tar_files" if tarred else "tgt_file_name"
+    entries = request.paired(key, other) if several else [(get(key), get(other))]
+    datasets: list[TarredDataset] = []
+    for (first, second), prepend_id in zip(entries, _prepend_ids(request, tokenizers[0], len(entries)), strict=True):
+        options: dict[str, Any] = request.dataset_options() | {"shuffle_n": int(request.shuffle)}
+        if tarred:
+            if second is not None and not pairs and "tar_files" in Metadata(first).content:
+                raise section.error(f"tars are named both here and in {first}. Remove tar_files from one of them.")
+            files = second, first
+            options |= section.given(names("shard_strategy trust_pickle")) | {"shuffle_n": get("tar_shuffle_n", 100)}
+        else:
+            files = None, _pack_plain(request, [first, second] if pairs else [first], tokenizers)
+        if pairs:
+            options |= {"reverse_lang_direction": get("reverse_lang_direction", False), "prepend_id": prepend_id}
+        dataset = (TarredTranslationDataset if pairs else TarredSentenceDataset)(*files, *tokenizers, **options)
+        if not tarred:
+            dataset._filtered = dataset.metadata["filtered"]
+        datasets.append(dataset if tarred else _first_samples(request, dataset))
+
+    def loader(dataset: Dataset) -> Loader:
+        defaults = {"num_workers": 2} | (
+            {} if dataset._whole_batches else {"batch_tokens": get("tokens_in_batch", 512)}
+        )
+        # NeMo shuffles tarred batches by tar_shuffle_n, whatever shuffle says, which its own configs set to false.
+        return request.loader(
+            dataset, defaults | ({"shuffle": request.training and dataset.shuffle_n > 0} if tarred else {})
+        )
+
+    if several and not request.training:
+        return dict(zip(request.name_each(get(key)), map(loader, datasets), strict=True))
+    return loader(request.concat(datasets) if len(datasets) > 1 else datasets[0])
+
+
+def _windows(request: Request) -> Loader:
+    section, get = request.section, request.section.get
+    section.check(COMMON | Keys(_WINDOWS, _INERT | {"tarred_metadata_path"}))
+    shared, tokenizer = request.model.child("dataset") or section, text_tokenizer(request, "tokenizer")
+    if get("is_tarred"):
+        files = get("tarred_text_filepaths"), get("file_name")
+    else:
+        files = None, _pack_plain(request, [get("file_name")], [tokenizer], windows=True)
+    dataset = TarredL2RLanguageModelingDataset(
+        *files,
+        tokenizer,
+        get("max_seq_length") or shared.get("max_seq_length", 512),
+        get("batch_step"),
+        max(get("shuffle_n", 1), 1) if request.shuffle else 0,
+        get("tarred_shard_strategy", "scatter"),
+        **request.dataset_options() | section.given(names("trust_pickle")),
+    )
+    return request.loader(_first_samples(request, dataset), shared.given(names("num_workers pin_memory drop_last")))
+
+
+def _first_samples(request: Request, dataset: TarredDataset) -> TarredDataset:
+    count = request.section.get("num_samples", -1)
+    return dataset.select(range(count)) if 0 < count < len(dataset) else dataset
+
+
+def _prepend_ids(request: Request, tokenizer: Any, count: int) -> list[Any]:
+    """The section's own, or for a multilingual model the ID of each target language's `<xx>` token."""
+    ids, languages = request.section.get("prepend_id"), request.model.peek("tgt_language")
+    if ids is None and request.model.peek("multilingual") and isinstance(languages, list):
+        pieces = tokenizer._pieces() if hasattr(tokenizer, "_pieces") else list(getattr(tokenizer, "vocab", ()))
+        for tag in (f"<{language}>" for language in languages if f"<{language}>" not in pieces):
+            raise request.section.error(
+                f"the encoder's tokenizer has no token {tag}. Give prepend_id for each dataset."
+            )
+        ids = [pieces.index(f"<{language}>") for language in languages]
+    if isinstance(ids, list) and len(ids) != count:
+        raise request.section.error(f"there are {count} datasets, but {len(ids)} target languages or prepend_ids.")
+    return as_list(ids) if isinstance(ids, list) else [ids] * count
+
+
+def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windows: bool = False) -> Path:
+    """Return the metadata of the packed text, which one process packs while the others wait."""
+    get = request.section.get
+    if None in paths:
+        raise request.section.error("a file name is missing. Translation needs src_file_name and tgt_file_name.")
+    tokenizers = tokenizers[::-1] if get("reverse_lang_direction") else tokenizers
+    options: dict[str, Any] = {"max_tokens": get("max_seq_length", 512) if get("clean") and not windows else None}
+    ends = [
+        [fingerprint(own), *(getattr(own, f"{name}_id", None) for name in ("bos", "eos", "pad"))] for own in tokenizers
+    ]
+    key = [FORMAT_VERSION, [find(path, TEXTS) for path in paths], ends, options]
+    folder = request.cache.folder / "text" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:40]
+    pack: Callable[..., object] = pack_translation if len(paths) == 2 else pack_text
+    if not (folder / "metadata.json").exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(f"{folder}.lock"):
+            if not (folder / "metadata.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                pack(*paths, folder, **dict(zip(("tokenizer", "tgt_tokenizer"), tokenizers, strict=False)), **options)
+    return folder / "metadata.json"

@@ -1,0 +1,60 @@
+"""The tokenizers that a model section names."""
+
+import os
+from typing import Any
+
+from tarred_datasets.config.request import Request
+from tarred_datasets.config.section import Section
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer
+from tarred_datasets.text.tokenizers import AggregateTokenizer, SentencePieceTokenizer
+
+# type -> (the class, the file in `dir`, the key that names the file within an archive)
+_SPEECH = {
+    "bpe": (SentencePieceTokenizer, "tokenizer.model", "model_path"),
+    "wpe": (HuggingFaceTokenizer, "vocab.txt", "vocab_path"),
+}
+
+
+def speech_tokenizer(request: Request) -> Any:
+    """None for a model of characters."""
+    section = request.model.child("tokenizer") if request.tokenizer is None and request.labels is None else None
+    return request.tokenizer if section is None else _speech(request, section)
+
+
+def text_tokenizer(request: Request, key: str) -> Any:
+    """For `key` of "tokenizer", "encoder_tokenizer" or "decoder_tokenizer". The caller may give one, or a pair."""
+    if isinstance(request.tokenizer, tuple | list):
+        return request.tokenizer[key == "decoder_tokenizer"]
+    if request.tokenizer is not None:
+        return request.tokenizer
+    if key == "decoder_tokenizer" and request.model.peek("shared_tokenizer"):
+        key = "encoder_tokenizer"
+    if (section := request.model.child(key)) is None:
+        raise request.model.error(f"there is no {key} section. Add it, or pass tokenizer=.")
+    library = section.get("library") or section.get("tokenizer_name", "yttm")
+    if library == "sentencepiece" and (model := section.get("tokenizer_model")):
+        return SentencePieceTokenizer(request.document.artifact(model, request.cache))
+    if library == "huggingface":
+        side = request.model.child(key.removesuffix("_tokenizer"))
+        if name := section.get("model_name") or section.get("tokenizer_model") or (side and side.get("model_name")):
+            return HuggingFaceTokenizer(name)
+    raise section.error(
+        f"the {library!r} tokenizer cannot be loaded from this. Pass tokenizer=, an object with text_to_ids and pad_id "
+        "(or a pair of them, for the encoder and the decoder)."
+    )
+
+
+def _speech(request: Request, section: Section) -> Any:
+    kind = str(section.get("type", "bpe")).lower()
+    if kind == "agg" and (langs := section.child("langs")):
+        return AggregateTokenizer({lang: _speech(request, own) for lang in langs.keys if (own := langs.child(lang))})
+    if kind not in _SPEECH:
+        raise section.error(
+            f"a tokenizer of type {kind!r} cannot be loaded. Pass tokenizer=, an object with text_to_ids."
+        )
+    load, file, key = _SPEECH[kind]
+    folder = None if request.document.is_archive else section.get("dir")
+    path = request.document.artifact(os.path.join(folder, file) if folder else section.get(key, file), request.cache)
+    if not os.path.isfile(path):
+        raise section.error(f"{path!r} does not exist. Correct dir, or pass tokenizer=.")
+    return load(path)

@@ -1,0 +1,49 @@
+"""Training a NeMo model on our loaders."""
+
+import math
+from typing import Any
+
+from omegaconf import open_dict
+
+from tarred_datasets.config.build import from_config
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.trainers.lightning import ResumeCallback, add_callback
+
+
+def attach_to_nemo(model: Any) -> None:
+    """Give a NeMo model our loaders for the sections of its config, before `trainer.fit(model)`.
+
+    It also makes the run resumable mid-epoch, and gives the learning-rate schedule the true number of steps.
+    """
+    if (trainer := model._trainer) is None:
+        raise ConfigError("The model has no trainer. Build it with trainer=, or call model.set_trainer first.")
+    if trainer.limit_train_batches == _nemos_own_length(model):
+        trainer.limit_train_batches = 1.0
+    for section, stage in (("train_ds", "train"), ("validation_ds", "validation"), ("test_ds", "test")):
+        if model.cfg.get(section) and any(model.cfg[section].get(key) for key in ("manifest_filepath", "input_cfg")):
+            built = from_config(model.cfg, section, tokenizer=getattr(model, "tokenizer", None))
+            if isinstance(built, dict):
+                setattr(model, f"_{stage}_names", [f"{name}_" for name in built])
+                built = list(built.values())
+            setattr(model, f"_{stage}_dl", built)
+    model._validation_step_outputs = model._test_step_outputs = None  # NeMo shapes them by the number of loaders.
+    add_callback(trainer, _Schedule())
+
+
+def _nemos_own_length(model: Any) -> int | None:
+    """NeMo turns "all batches" into this count of its own loader's, which would cut our epochs short."""
+    loader = model._train_dl
+    if loader is None or not hasattr(loader.dataset, "__len__") or not model.cfg.train_ds.get("batch_size"):
+        return None
+    return math.ceil(len(loader.dataset) / int(model.world_size) / int(model.cfg.train_ds.batch_size))
+
+
+class _Schedule(ResumeCallback):
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Runs once the ranks are known, and before the optimizer is built."""
+        schedule = pl_module.cfg.get("optim", {}).get("sched") if stage == "fit" else None
+        if schedule and not schedule.get("max_steps") and trainer.max_steps < 0 and (trainer.max_epochs or 0) > 0:
+            batches, limit = len(pl_module._train_dl), trainer.limit_train_batches
+            batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+            with open_dict(schedule):
+                schedule.max_steps = trainer.max_epochs * math.ceil(batches / trainer.accumulate_grad_batches)
