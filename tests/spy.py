@@ -19,7 +19,7 @@ def spied(loader):
         delivered += training
         if delivered > int(os.environ.get("SPY_KILL_AFTER", 10**9)):
             os.kill(os.getpid(), signal.SIGKILL)
-        with open(Path(os.environ["SPY_LOG"], f"{os.environ['RANK']}.jsonl"), "a") as log:
+        with open(Path(os.environ["SPY_LOG"], f"{os.environ.get('RANK', 0)}.jsonl"), "a") as log:
             print(json.dumps([training, plan.epoch, plan.file_ids(step)]), file=log)
         yield batch
 
