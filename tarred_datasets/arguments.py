@@ -39,4 +39,6 @@ def rank_in(name: str, rank: object, world_size: int) -> int:
 def nearest(name: object, known: Collection[str]) -> str:
     """A sentence that suggests what a misspelt name may have meant."""
     close = difflib.get_close_matches(str(name), known, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(sorted(known))}."
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"The choices are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else "See the docs for the choices."

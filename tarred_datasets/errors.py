@@ -25,6 +25,10 @@ class ConfigError(TarredError, ValueError):
     """The settings, taken together with the data, cannot give a loader."""
 
 
+class NothingLeft(ManifestError):
+    """The filters have left a dataset without a sample."""
+
+
 class _PlainKeyError(KeyError):
     __str__ = Exception.__str__  # A KeyError would put the whole message in quotes.
 

@@ -161,6 +161,14 @@ def test_nothing_is_ignored_in_silence(parts, keys, model, message):
     assert message in str(caught.value)
 
 
+def test_quoted_numbers_and_switches_mean_what_they_say(parts, monkeypatch):
+    monkeypatch.setenv("SIZE", "5")
+    quoted = {"batch_size": "${oc.env:SIZE}", "shuffle": "false", "max_duration": "0.1", "return_sample_id": "True"}
+    assert steps(td.from_config(section(parts[0], **quoted)))[0] == [0, 1, 2, 3, 4]
+    with pytest.raises(td.ConfigError, match="max_duration must be a number of seconds or None, got '16,7'"):
+        td.from_config(section(parts[0], max_duration="16,7"))
+
+
 def test_tokenizers_come_from_a_folder_or_an_archive(parts, tmp_path):
     model = train_tokenizer(tmp_path)
     config = {"train_ds": section(parts[0], labels=[], shuffle=False, use_start_end_token=False)}
@@ -247,6 +255,8 @@ def test_label_kinds_are_inferred_and_validation_shares_the_training_labels(tmp_
     assert [len(set(next(iter(td.from_config(model)))[1].tolist())) for model in (speaker, plain)] == [1, 3]
     assert next(iter(td.from_config(speaker, "validation_ds")))[2].tolist() == [2]
     assert next(iter(td.from_config(config, overrides=["train_ds.kind=multi_label"])))[2].tolist() == [[2], [0], [1]]
+    with pytest.raises(td.ConfigError, match="the classes are those of train_ds"):
+        td.from_config(speaker, "validation_ds", overrides=["train_ds.manifest_filepath=???"])
     write_lines(train.manifest, [{key: value for key, value in line.items() if key != "text"} for line in train.lines])
     with pytest.raises(td.ConfigError, match="has labels and no text"):
         td.from_config(config, labels=["a"])
@@ -254,6 +264,38 @@ def test_label_kinds_are_inferred_and_validation_shares_the_training_labels(tmp_
 
 def source(part, **keys):
     return {"type": "nemo_tarred"} | files(part) | keys
+
+
+@pytest.mark.parametrize("form", ["input_cfg", "concat", "buckets"])
+def test_validation_ignores_weights_and_an_emptied_source_is_left_out(parts, form):
+    config = {
+        "input_cfg": section(parts[0], use_lhotse=True, manifest_filepath="???", input_cfg=[source(p) for p in parts]),
+        "concat": section(*parts, is_concat=True),
+        "buckets": section(
+            *parts, wrap=lambda path: [path], bucketing_weights=[3, 1, 1], bucketing_batch_size=[9, 2, 1], batch_size=1
+        ),
+    }[form]
+    assert np.bincount(flat(origins(td.from_config(config, "validation_ds")))).tolist() == [12, 6, 5]
+    with pytest.warns(UserWarning, match="A source is left out"):
+        batches = origins(td.from_config(config | {"min_duration": 0.1}, "retrieval_train_ds"))
+    assert (set(flat(batches)), max(map(len, batches))) == ({1, 2}, 2 if form == "buckets" else 4)
+    with pytest.raises(td.ManifestError, match="leave no sample of any source"), pytest.warns(UserWarning):
+        td.from_config(config | {"min_duration": 9})
+
+
+def test_sections_are_found_by_name_and_dicts_in_overrides_merge(parts, tmp_path):
+    tree = OmegaConf.create({"train_ds": section(parts[0]), "validation_ds": section(parts[1])})
+    assert [len(td.from_config(given, "validation_ds").dataset) for given in (tree.train_ds, tree.validation_ds)] == [
+        6,
+        6,
+    ]
+    assert td.from_config(tree, overrides=["++train_ds={batch_size:2,drop_last:true}"]).batch_size == 2
+    with pytest.raises(td.ConfigError, match=r"no section 'foo\.train_ds'"):
+        td.from_config(tree, "foo.train_ds")
+    (tmp_path / "bad.yaml").write_text("- [")
+    for keys in ({"use_lhotse": True, "input_cfg": str(tmp_path / "bad.yaml")}, {"shuffle_n": "x"}):
+        with pytest.raises(td.ConfigError, match=r"bad\.yaml is not a readable|shuffle_n must be"):
+            td.from_config(section(parts[0], **keys))
 
 
 def test_lhotse_groups_weights_and_tags(parts, tmp_path):

@@ -5,6 +5,8 @@ import re
 import pytest
 from helpers import ROOT
 
+import tarred_datasets as td
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -29,3 +31,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in td._HOMES if not re.search(rf"\b{name}\b", manual)] == []
+    assert [getattr(td, name).__name__ for name in td.__all__] == td.__all__

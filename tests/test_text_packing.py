@@ -129,9 +129,15 @@ TSV = "".join(f"{s}\t{t}\n" for s, t in PAIRS)
             gzip.compress(("en\tfr\n" + TSV.strip()).encode("utf-8-sig")),
             {"src_field": "en", "tgt_field": "fr"},
         ),
+        (
+            "a.tsv",
+            "".join(f'"{s}"\t"{t}"\n' for s, t in [("EN", "FR"), *PAIRS]).encode(),
+            {"src_field": "en", "tgt_field": "fr"},
+        ),
+        ("a.tsv", b'4 5\t6\n"7 8\t9 10"\t11 12\n', {}),
         ("a.jsonl", ("\n" + JSON_LINES).encode(), {"tgt_field": "t.fr"}),
     ],
-    ids=range(4),
+    ids=range(6),
 )
 @pytest.mark.parametrize("tarred_up", [False, True])
 def test_any_input_form_gives_the_same_pairs(tmp_path, name, data, fields, tarred_up):
@@ -149,6 +155,7 @@ def test_bad_input_is_named_before_anything_is_written_and_cleaning_is_counted(t
     for name, data, message in [
         ("a.txt", b"4\ncaf\xe9\n", "line 2 is not UTF-8"),
         ("a.jsonl", b'{"text": "4"}\n{"body": "5"}', "line 2 is not a JSON object with text under 'text'"),
+        ("a.tsv", b"4\t5\n6\t7\t8\n", "line 2 has 3 column"),
         ("a.gz", gzip.compress(b"4\n" * 99)[:-9], "cannot be read"),
     ]:
         (tmp_path / name).write_bytes(data)

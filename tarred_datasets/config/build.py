@@ -1,6 +1,7 @@
 """`from_config`."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -53,20 +54,22 @@ def build(
     if (section := document.section(name)) is None:
         warnings.warn(f"The section {name} of {document.name} is null, so it gives no loader.", stacklevel=3)
         return None, {}
-    own_name = str(section.node._key() or name)
-    training = not any(word in own_name.rpartition(".")[2] for word in ("val", "test", "dev"))
+    words = set(re.split(r"[^a-z]+", str(section.node._key() or name).rpartition(".")[2].lower()))
+    training = "train" in words or not words & {"val", "valid", "validation", "eval", "test", "dev"}
+    if section.is_set("ds_item"):  # NeMo's other name for a list of validation manifests.
+        section.node["manifest_filepath"] = section.node.pop("ds_item")
     request = Request(document, section, training, tokenizer, labels, rank, world_size)
     kind = kind_of(request)
     present = [key for key in _DATA_KEYS if key in section.keys]
-    if kind in (*_SPEECH, *_TEXT) and present and all(section.get(key) is None for key in present):
+    if kind in (*_SPEECH, *_TEXT) and present and not any(map(section.is_set, present)):
         warnings.warn(f"In {section}, {present[0]} is null, so there is no loader.", stacklevel=3)
         return None, {}
     try:
         built = _build(request, kind)
     except TarredError:
         raise
-    except ValueError as error:  # A wrong argument is, here, a wrong key.
-        raise section.error(f"{error}.") from error
+    except (ValueError, TypeError) as error:  # A wrong argument is, here, a wrong key.
+        raise section.error(f"a value is wrong: {error}.") from error
     account = {key: f"{use}: {section.peek(key)!r}" if use == "used" else use for key, use in section.account.items()}
     return built, account | {"kind": f"{'used' if 'kind' in account else 'inferred'}: {kind!r}"}
 
@@ -95,7 +98,7 @@ def _build(request: Request, kind: str) -> Built:
         for name, value in (("tokenizer", request.tokenizer), ("labels", request.labels))
         if name in own and value is not None
     }
-    options = request.dataset_options() | section.given(own) | given
+    options = request.dataset_options() | {key: section.exact(key) for key in own if section.is_set(key)} | given
     for name in (name for name, p in parameters.items() if p.default is p.empty and name not in options):
         raise section.error(f"the kind {kind!r} needs the key {name}.")
     return request.loader(dataset_type(**options))

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import os
 import posixpath
+import re
 import tarfile
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -55,13 +56,15 @@ class Document:
 
     def section(self, name: str) -> Section | None:
         """None if the config has that section as null."""
-        if self._is_section():
+        # A section given by itself is the one that is meant, unless another of its model is asked for by name.
+        if self._is_section() and (self.model is self._top or name in ("train_ds", self._top.node._key())):
             return self._top
-        for parent in (self.model, self._top):
-            *path, last = name.split(".")
+        *path, last = name.split(".")
+        for start in (self.model, self._top):
+            parent: Section | None = start
             for part in path:
-                parent = parent.child(part) or parent
-            if last in parent.keys:
+                parent = parent and parent.child(part)
+            if parent and last in parent.keys:
                 return parent.child(last)
         raise ConfigError(f"{self.name} has no section {name!r}. {arguments.nearest(name, self.model.keys)}")
 
@@ -119,7 +122,7 @@ class Document:
                 and holder is not None
                 and (override.startswith("+") or self._may_set(holder, last))
             ):
-                OmegaConf.update(holder, last, _value(text), merge=False)
+                OmegaConf.update(holder, last, _value(text))
             else:
                 raise ConfigError(
                     f"The override {override!r} names no key of {self.name}. Correct it, or add it with +."
@@ -133,6 +136,8 @@ class Document:
 
 
 def _value(text: str) -> Any:
+    if text.startswith(("{", "[{")):  # Hydra needs no space after a key's colon, and YAML does.
+        text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)
     try:
         return OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
     except (yaml.YAMLError, OmegaConfBaseException):  # Such as a path that starts with a brace.

@@ -16,6 +16,8 @@ _INERT = names("_target_ use_torchaudio stft_conv stft_exact_pad use_numba_spec_
 
 
 def feature_modules(model: Section) -> list[nn.Module]:
+    if model.is_set("crop_or_pad_augment"):
+        raise model.error("crop_or_pad_augment is not supported. Leave the features to the model, or remove it.")
     modules = []
     for key, kinds in _MODULES.items():
         if (section := model.child(key)) is None:

@@ -34,12 +34,11 @@ def kind_of(request: Request) -> str:
     if "metadata_file" in section.keys or "file_name" in section.keys:
         windows = "batch_size" in section.keys and not {"tokens_in_batch", "metadata_file"} & set(section.keys)
         return "l2r" if windows else "sentence"
-    if has("delimiter", "normalize_audio_db"):
-        return "multi_label"
-    if "Speaker" in classes or ("Classification" not in classes and has("window_length_in_sec", "time_length")):
-        return "speaker"
-    return (
-        "classification"
-        if "Classification" in classes or "Regression" in classes or has("is_regression_task")
-        else "asr"
-    )
+    named = {"Speaker": "speaker", "Classification": "classification", "Regression": "classification"}
+    hinted = {
+        "multi_label": has("delimiter", "normalize_audio_db"),
+        "speaker": has("window_length_in_sec", "time_length"),
+        "classification": has("is_regression_task"),
+    }
+    found = [kind for word, kind in named.items() if word in classes] + [kind for kind in hinted if hinted[kind]]
+    return found[0] if found else "asr"

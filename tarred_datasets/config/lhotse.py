@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 import torch
+import yaml
 from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from tarred_datasets.config import lhotse_keys, speech
 from tarred_datasets.config.lhotse_augment import lhotse_augmentor
-from tarred_datasets.config.request import COMMON, Request, as_list
+from tarred_datasets.config.request import COMMON, Request, as_list, unless_empty
 from tarred_datasets.config.section import Keys, Section, names
 from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets.base import Dataset
-from tarred_datasets.datasets.mix import Mix
 from tarred_datasets.datasets.speech_to_text import _TarredAudioToTextDataset
 from tarred_datasets.loader.loader import Loader
 from tarred_datasets.manifest.lines import read_utf8
@@ -49,19 +50,22 @@ def build(request: Request) -> Loader | dict[str, Loader]:
     overridden = dict.fromkeys(
         ("batch_size", "batch_duration", "quadratic_duration") if get("bucket_batch_size") else ()
     )
-    manifests, fields = get("manifest_filepath"), section.given(names("text_field lang_field"))
+    manifests, fields = (
+        None if get("input_cfg") else get("manifest_filepath"),
+        section.given(names("text_field lang_field")),
+    )
     if get("input_cfg"):
         dataset = sources.group(get("input_cfg"), fields, 0)
     elif not isinstance(manifests, list):
         dataset = sources.dataset(manifests, get("tarred_audio_filepaths"), fields)
     else:
         entries = request.paired("manifest_filepath", "tarred_audio_filepaths")
-        datasets = [sources.dataset(as_list(manifest)[0], tars, fields) for manifest, tars in entries]
+        datasets = [unless_empty(sources.dataset, as_list(manifest)[0], tars, fields) for manifest, tars in entries]
         if not request.training:
             named = zip(request.name_each(manifests), datasets, strict=True)
-            return {name: request.loader(part, defaults, **overridden) for name, part in named}
-        weights = [[*as_list(entry), len(part)][1] for entry, part in zip(manifests, datasets, strict=True)]
-        dataset = Mix(datasets, weights)
+            return {name: request.loader(part, defaults, **overridden) for name, part in named if part}
+        weights = [[*as_list(entry), len(part or ())][1] for entry, part in zip(manifests, datasets, strict=True)]
+        dataset = request.mix(datasets, weights)
     return request.loader(dataset, defaults, **overridden)
 
 
@@ -76,7 +80,13 @@ class _Sources:
     def group(self, items: Any, inherited: dict[str, Any], depth: int) -> Dataset:
         where = f"input_cfg of {self._section}"
         if isinstance(items, str):
-            where, items = items, OmegaConf.to_container(OmegaConf.create(read_utf8(items).decode()), resolve=True)
+            where = items
+            try:
+                items = OmegaConf.to_container(OmegaConf.create(read_utf8(where).decode()), resolve=True)
+            except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+                raise self._section.error(
+                    f"{where} is not a readable list of sources: {' '.join(str(error).split())}"
+                ) from None
         if (
             not isinstance(items, list)
             or not items
@@ -86,16 +96,16 @@ class _Sources:
             raise self._section.error(f"{where} must be a list of sources, nested at most {_DEEPEST} deep.")
         sections = [Section(OmegaConf.create(item), f"source {number} in {where}") for number, item in enumerate(items)]
         datasets, weights = (
-            [self._item(item, inherited, depth) for item in sections],
+            [unless_empty(self._item, item, inherited, depth) for item in sections],
             [item.get("weight") for item in sections],
         )
         if None in weights and any(weight is not None for weight in weights):
             raise self._section.error(f"in {where}, some sources have a weight and others none. Give all or none.")
         temperatures = self._section.get("reweight_temperature", 1)
         power = [*temperatures, *[1] * _DEEPEST][depth] if isinstance(temperatures, list) else temperatures
-        return (
-            datasets[0] if len(datasets) == 1 else Mix(datasets, [1 if w is None else w and w**power for w in weights])
-        )
+        if len(datasets) == 1 and datasets[0]:
+            return datasets[0]
+        return self._request.mix(datasets, [1 if weight is None else weight and weight**power for weight in weights])
 
     def dataset(self, manifests: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
         dataset = LhotseStyleDataset(tars, manifests, **self._shared())

@@ -11,6 +11,7 @@ from tarred_datasets.audio.augment.augmentor import AudioAugmentor
 from tarred_datasets.audio.augment.level import RandomSegment
 from tarred_datasets.audio.augment.tempo import Speed
 from tarred_datasets.audio.segment import Segment
+from tarred_datasets.config.request import as_list
 from tarred_datasets.config.section import Section
 from tarred_datasets.manifest.lines import Record
 from tarred_datasets.manifest.transcripts import ASRAudioText
@@ -23,7 +24,7 @@ def lhotse_augmentor(section: Section) -> AudioAugmentor | None:
         manifest, tars = noise, None
         if isinstance(noise, dict):
             manifest, tars = noise.get("manifest_filepath"), noise.get("tarred_audio_filepaths")
-        low, high = get("noise_snr", (10, 20))
+        low, *_, high = 2 * as_list(get("noise_snr", [10, 20]))
         chain.append((get("noise_mix_prob", 0.5), _Covering(manifest, low, high, audio_tar_filepaths=tars)))
     if get("perturb_speed"):
         chain.append((1, _ThreeSpeeds()))

@@ -1,16 +1,20 @@
 """What every kind of section shares: the caller's arguments, our own options, and mixing."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from tarred_datasets.config.document import Document
 from tarred_datasets.config.features import feature_modules
 from tarred_datasets.config.section import Keys, Section, names
 from tarred_datasets.datasets.base import Dataset
 from tarred_datasets.datasets.mix import Mix
+from tarred_datasets.errors import NothingLeft
 from tarred_datasets.loader.loader import Loader
 from tarred_datasets.shards.cache import Cache
+
+D = TypeVar("D", bound=Dataset)
 
 DATASET_KEYS = names("on_error max_errors cache_dir")
 LOADER_KEYS = names(
@@ -58,11 +62,24 @@ class Request:
             options["features"] = [module.train(self.training) for module in feature_modules(self.model)]
         return Loader(dataset, rank=self.rank, world_size=self.world_size, **options)
 
-    def concat(self, datasets: Sequence[Dataset]) -> Mix:
+    def mix(self, datasets: Sequence[Dataset | None], weights: Sequence[Any] | None = None, **options: Any) -> Mix:
+        """Mix the datasets that are not empty. Outside training, every sample is scored once, whatever the weights."""
+        left = [dataset for dataset in datasets if dataset is not None]
+        if not left:
+            raise NothingLeft(f"In {self.section}, the filters leave no sample of any source. Loosen them.")
+        if not self.training:
+            return Mix(left)
+        kept = weights and [weight for weight, dataset in zip(weights, datasets, strict=True) if dataset is not None]
+        return Mix(left, kept, **options)
+
+    def concat(self, datasets: Sequence[Dataset | None]) -> Mix:
         get = self.section.get
         technique, probabilities = get("concat_sampling_technique", "temperature"), get("concat_sampling_probabilities")
-        if technique == "random" and (not probabilities or abs(sum(probabilities) - 1) > 1e-6):
-            raise self.section.error(f"concat_sampling_probabilities must sum to 1, got {probabilities!r}.")
+        listed = isinstance(probabilities, list) and len(probabilities) == len(datasets)
+        if technique == "random" and not (listed and abs(sum(probabilities) - 1) <= 1e-6):
+            raise self.section.error(
+                f"concat_sampling_probabilities must be {len(datasets)} numbers that sum to 1, got {probabilities!r}."
+            )
         techniques: dict[str, dict[str, Any]] = {
             "temperature": {"temperature": get("concat_sampling_temperature", 5)},
             "random": {"weights": probabilities},
@@ -70,8 +87,8 @@ class Request:
         }
         if technique not in techniques:
             raise self.section.error(f"concat_sampling_technique must be one of {list(techniques)}, got {technique!r}.")
-        size = int(get("concat_sampling_scale", 1) * sum(map(len, datasets)))
-        return Mix(datasets, epoch_size=size, seed=get("concat_sampling_seed"), **techniques[technique])
+        size = int(get("concat_sampling_scale", 1) * sum(len(dataset) for dataset in datasets if dataset is not None))
+        return self.mix(datasets, epoch_size=size, seed=get("concat_sampling_seed"), **techniques[technique])
 
     def name_each(self, paths: Sequence[Any]) -> list[str]:
         """Names for several validation sets: the section's `name` list, or else the files' own."""
@@ -89,6 +106,15 @@ class Request:
                 f"{first} has {len(firsts)} entries, but {second} has {len(seconds)}. They must pair up."
             )
         return list(zip(firsts, seconds, strict=True))
+
+
+def unless_empty(make: Callable[..., D], *args: Any, **options: Any) -> D | None:
+    """One of several sources, or None if the filters leave nothing of it."""
+    try:
+        return make(*args, **options)
+    except NothingLeft as error:
+        warnings.warn(f"A source is left out. {error}", stacklevel=2)
+        return None
 
 
 def as_list(value: Any) -> list[Any]:

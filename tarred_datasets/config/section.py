@@ -1,6 +1,7 @@
 """One mapping of a config, and an account of what became of each of its keys."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,25 @@ from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError
 
 logger = logging.getLogger("tarred_datasets")
+
+_WORDS = {"true": True, "false": False}
+
+
+_TEXT_KEY = re.compile(r"label|vocab|path|file|name|dir|field|lang|delimiter|tags|_model|kind|input_cfg")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
+
+
+def _unquoted(key: str, value: Any) -> Any:
+    """Numbers and switches as meant, since quotes and `${oc.env:...}` make them strings, and "false" is true."""
+    if _TEXT_KEY.search(key):
+        return value
+    if isinstance(value, dict):
+        return {name: _unquoted(str(name), item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(key, item) for item in value]
+    if isinstance(value, str) and _NUMBER.fullmatch(text := value.strip().lower()):
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    return _WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def names(text: str) -> frozenset[str]:
@@ -50,8 +70,12 @@ class Section:
 
     def get(self, key: str, default: Any = None) -> Any:
         """The resolved value as plain Python, or `default` if it is absent or null."""
-        value = self._lookup(key, whole=True)
+        value = _unquoted(key, self.exact(key))
         return default if value is None else value
+
+    def exact(self, key: str) -> Any:
+        """Like `get`, for a key whose strings may be text even if they look like numbers."""
+        return self._lookup(key, whole=True)
 
     def is_set(self, key: str) -> bool:
         """Whether the key is there and not null, even if its value cannot be resolved."""

@@ -7,12 +7,11 @@ from typing import Any
 from tarred_datasets.audio.augment.augmentor import process_augmentations
 from tarred_datasets.audio.featurizer import WaveformFeaturizer
 from tarred_datasets.config import lhotse_keys
-from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets import speech_to_label, speech_to_text
 from tarred_datasets.datasets.base import Dataset, TarredDataset
-from tarred_datasets.datasets.mix import Mix
 from tarred_datasets.loader.loader import Loader
 from tarred_datasets.manifest.labels import LABEL_KEYS, ASRSpeechLabel
 from tarred_datasets.plan.setup import SOURCE_ORDERS
@@ -31,7 +30,7 @@ _OWN = {
     "characters": CHARACTER_KEYS | names("return_sample_id"),
     "subwords": names("use_start_end_token return_sample_id"),
     "speaker": _WINDOW_KEYS | names("labels"),
-    "classification": _WINDOW_KEYS | names("labels is_regression_task vad_stream"),
+    "classification": names("labels is_regression_task vad_stream"),
     "multi_label": names("labels is_regression_task delimiter normalize_audio_db"),
 }
 ALL_KEYS = _SHARED.union(_BUCKET_KEYS, CONCAT_KEYS, *_OWN.values()) | names(
@@ -53,6 +52,8 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     supported = (
         supported if tarred else (supported | {"max_utts"}) - {"tarred_audio_filepaths", "tarred_shard_strategy"}
     )
+    if kind == "classification" and section.get("vad_stream"):
+        supported |= _WINDOW_KEYS
     # Without use_lhotse, NeMo ignores Lhotse's keys too. A source of data must not go unnoticed, though.
     section.check(
         COMMON
@@ -65,7 +66,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         names("channel_selector" if tarred else "channel_selector max_utts")
     )
     options |= {key: section.get(key) for key in ("min_duration", "max_duration")}
-    options["shuffle_n"] = max(section.get("shuffle_n", 1), 1) if request.shuffle else 0
+    options["shuffle_n"] = (section.get("shuffle_n") or 1) if request.shuffle else 0
     options["shard_strategy"] = section.get("tarred_shard_strategy", "scatter") if tarred else "scatter"
     make = partial(_text_maker(request, tokenizer) if kind == "asr" else _label_maker(request, kind), **options)
 
@@ -140,8 +141,10 @@ def _label_maker(request: Request, kind: str) -> Make:
     labels, train = _labels(request), request.model.child("train_ds") or section
     if labels is None and kind != "multi_label" and not get("is_regression_task"):
         # From all of the training manifests, so that every bucket and every validation set numbers them alike.
-        manifests = train.peek("manifest_filepath") or get("manifest_filepath")
-        labels = train.peek("labels") or ASRSpeechLabel(manifests, cache_dir=get("cache_dir")).uniq_labels
+        manifests, labels = train.peek("manifest_filepath"), train.peek("labels")
+        if not (labels or manifests):
+            raise section.error("the classes are those of train_ds, which names no manifest. Set that, or give labels.")
+        labels = labels or ASRSpeechLabel(manifests, cache_dir=get("cache_dir")).uniq_labels
     audio = {"sample_rate": sample_rate(request), "int_values": get("int_values", False)}
     audio["augmentor"] = process_augmentations(get("augmentor"))
     options: dict[str, Any] = {
@@ -166,30 +169,33 @@ def _entries(request: Request, tarred: bool) -> list[tuple[Any, Any]]:
 
 def _loader(request: Request, kind: str, make: Make, entries: list[tuple[Any, Any]]) -> Loader:
     section = request.section
-    parts = [_buckets(request, make, *entry) for entry in entries]
+    parts = [_buckets(request, make, *entry, alone=len(entries) == 1) for entry in entries]
     datasets = [_in_one(request, buckets) for buckets in parts]
+    dataset = request.concat(datasets) if section.get("is_concat") else datasets[0] or request.mix(datasets)
+    first = dataset._sources().sources[0].plugin
     options: dict[str, Any] = {"bucketing": True} if section.get("use_semi_sorted_batching") else {}
-    if isinstance(first := parts[0][0], speech_to_label.TarredAudioToSpeechLabelDataset):
+    if isinstance(first, speech_to_label.TarredAudioToSpeechLabelDataset):
         options["collate_fn"] = first.fixed_seq_collate_fn if kind == "speaker" else first.vad_frame_seq_collate_fn
-    dataset = request.concat(datasets) if section.get("is_concat") else datasets[0]
     if all(len(buckets) == 1 for buckets in parts):
         return request.loader(dataset, options)
-    sizes = [size for buckets in parts for size in _bucket_sizes(request, len(buckets))]
+    each = (zip(buckets, _bucket_sizes(request, len(buckets)), strict=True) for buckets in parts)
+    sizes = [size for pairs in each for bucket, size in pairs if bucket is not None]
     order = "" if section.get("is_concat") else section.get("bucketing_strategy", "synced_randomized")
     if order not in SOURCE_ORDERS:
         raise section.error(f"bucketing_strategy must be one of {SOURCE_ORDERS[1:]}, got {order!r}.")
     return request.loader(dataset, options, batch_size=max(sizes))._keep_sources_apart(sizes, order)
 
 
-def _buckets(request: Request, make: Make, manifests: Any, tars: Any) -> list[TarredDataset]:
+def _buckets(request: Request, make: Make, manifests: Any, tars: Any, alone: bool) -> list[TarredDataset | None]:
     """A list of lists is one dataset for each inner list; anything else is one dataset."""
     if tars is None or not isinstance(manifests, list) or not any(isinstance(entry, list) for entry in manifests):
-        return [make(audio_tar_filepaths=tars, manifest_filepath=manifests)]
+        return [(make if alone else partial(unless_empty, make))(audio_tar_filepaths=tars, manifest_filepath=manifests)]
     if len(manifests) != len(as_list(tars)):
         raise request.section.error(
             f"there are {len(manifests)} buckets of manifests, but {len(as_list(tars))} of tars."
         )
-    return [make(audio_tar_filepaths=t, manifest_filepath=m) for m, t in zip(manifests, as_list(tars), strict=True)]
+    pairs = zip(manifests, as_list(tars), strict=True)
+    return [unless_empty(make, audio_tar_filepaths=own, manifest_filepath=manifest) for manifest, own in pairs]
 
 
 def _repeats(request: Request, count: int) -> list[int]:
@@ -199,11 +205,11 @@ def _repeats(request: Request, count: int) -> list[int]:
     return weights
 
 
-def _in_one(request: Request, buckets: list[TarredDataset]) -> Dataset:
-    if len(buckets) == 1:
+def _in_one(request: Request, buckets: list[TarredDataset | None]) -> Dataset | None:
+    if len(buckets) == 1 or not any(buckets):
         return buckets[0]
-    counts = [len(bucket) * repeats for bucket, repeats in zip(buckets, _repeats(request, len(buckets)), strict=True)]
-    return Mix(buckets, counts, epoch_size=sum(counts))
+    counts = [len(bucket or ()) * times for bucket, times in zip(buckets, _repeats(request, len(buckets)), strict=True)]
+    return request.mix(buckets, counts, epoch_size=sum(counts))
 
 
 def _bucket_sizes(request: Request, count: int) -> list[int]:

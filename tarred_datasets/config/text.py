@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     supported = (
         (_TARRED | {"tokens_in_batch"} if tarred else _PLAIN) | CONCAT_KEYS | names("use_tarred_dataset dataset_type")
     )
+    supported -= names("" if get("clean") else "max_seq_length")
     section.check(
         COMMON | Keys(supported | (_PAIRS if pairs else names("")), _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
     )
@@ -73,6 +75,10 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         dataset = (TarredTranslationDataset if pairs else TarredSentenceDataset)(*files, *tokenizers, **options)
         if not tarred:
             dataset._filtered = dataset.metadata["filtered"]
+            if dataset._filtered and not request.training:
+                warnings.warn(
+                    f"Lines of {first} are left out, and will not be scored: {dataset._filtered}.", stacklevel=1
+                )
         datasets.append(dataset if tarred else _first_samples(request, dataset))
 
     def loader(dataset: Dataset) -> Loader:
@@ -102,7 +108,7 @@ def _windows(request: Request) -> Loader:
         tokenizer,
         get("max_seq_length") or shared.get("max_seq_length", 512),
         get("batch_step"),
-        max(get("shuffle_n", 1), 1) if request.shuffle else 0,
+        (get("shuffle_n") or 1) if request.shuffle else 0,
         get("tarred_shard_strategy", "scatter"),
         **request.dataset_options() | section.given(names("trust_pickle")),
     )
@@ -143,7 +149,12 @@ def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windo
     folder = request.cache.folder / "text" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:40]
     pack: Callable[..., object] = pack_translation if len(paths) == 2 else pack_text
     if not (folder / "metadata.json").exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise request.section.error(
+                f"plain text is packed in the cache, which fails: {error}. Set cache_dir."
+            ) from None
         with filelock.FileLock(f"{folder}.lock"):
             if not (folder / "metadata.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)

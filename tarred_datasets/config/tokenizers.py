@@ -1,6 +1,7 @@
 """The tokenizers that a model section names."""
 
 import os
+import warnings
 from typing import Any
 
 from tarred_datasets.config.request import Request
@@ -31,6 +32,10 @@ def text_tokenizer(request: Request, key: str) -> Any:
         key = "encoder_tokenizer"
     if (section := request.model.child(key)) is None:
         raise request.model.error(f"there is no {key} section. Add it, or pass tokenizer=.")
+    if section.peek("bpe_dropout") and request.training:
+        warnings.warn(
+            f"In {section}, bpe_dropout has no effect: text is tokenized once, when it is packed.", stacklevel=1
+        )
     library = section.get("library") or section.get("tokenizer_name", "yttm")
     if library == "sentencepiece" and (model := section.get("tokenizer_model")):
         return SentencePieceTokenizer(request.document.artifact(model, request.cache))

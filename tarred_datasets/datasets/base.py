@@ -16,7 +16,7 @@ from torch.utils.data import IterableDataset
 from tarred_datasets import arguments
 from tarred_datasets.datasets.iteration import Pass, endless
 from tarred_datasets.datasets.progress import Progress
-from tarred_datasets.errors import ConfigError
+from tarred_datasets.errors import ConfigError, NothingLeft
 from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Population, Shards
@@ -212,7 +212,7 @@ class TarredDataset(Dataset):
             filtered[reason] = int(np.count_nonzero(keep & ~mask))
             keep &= mask
         if not keep.any():
-            raise ConfigError(f"None of the {len(self)} samples is left (left out: {filtered}). Loosen those limits.")
+            raise NothingLeft(f"None of the {len(self)} samples is left (left out: {filtered}). Loosen those limits.")
         subset = self.select(keep)
         subset._filtered = filtered
         return subset

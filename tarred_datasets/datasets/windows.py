@@ -100,8 +100,9 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         width = self.max_seq_length
         ids, mask, labels = (allocate((len(windows), width), dtype) for dtype in (np.int64, np.float32, np.int64))
         tails = {row: len(window) for row, window in enumerate(windows) if len(window) <= width}
-        whole = [np.resize(window, width + 1) if row in tails else window for row, window in enumerate(windows)]
-        tokens = np.concatenate(whole).reshape(len(windows), width + 1)
+        if tails:
+            windows = [np.resize(window, width + 1) for window in windows]
+        tokens = np.concatenate(windows).reshape(len(windows), width + 1)
         ids[:], labels[:] = tokens[:, :-1], tokens[:, 1:]
         mask[:] = 1 if self._metadata.kind else ids != self.pad_id
         for row, count in tails.items():

@@ -53,8 +53,8 @@ class Members:
         return len(self.names)
 
     def open(self, number: int, files: OpenFiles) -> Member:
-        shard, start, size = self.places[number].tolist()
-        return Member(files, self.shards[shard], self.names[number], start, size)
+        item = self.places.item
+        return Member(files, self.shards[item(number, 0)], self.names[number], item(number, 1), item(number, 2))
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
         """A table that depends only on these members and `key`, built once."""

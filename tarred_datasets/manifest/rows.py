@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.errors import NothingLeft, ShardError
 from tarred_datasets.manifest.audio import Line, file_id
 from tarred_datasets.manifest.digest import digest_lines
 from tarred_datasets.manifest.selection import Selection
@@ -55,7 +55,7 @@ class LineRows(ABC):
         if self.filtered:
             logger.info("Kept %d of %d manifest lines; left out: %s", len(self), len(self.manifest), self.filtered)
         if not len(self):
-            raise ManifestError(
+            raise NothingLeft(
                 f"No line of {self.manifest.files[0].location} is left (left out: {self.filtered}). "
                 "Loosen the filters, or check that any shards belong to this manifest."
             )

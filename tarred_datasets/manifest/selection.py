@@ -1,5 +1,6 @@
 """The lines that pass a dataset's filters, and a count of the rest by reason."""
 
+import numbers
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -28,6 +29,9 @@ class Selection(Sequence[Entry]):
     ) -> None:
         self.manifest = manifest
         durations = manifest.numbers("duration")
+        for name, bound in (("min_duration", min_duration), ("max_duration", max_duration)):
+            if not isinstance(bound, numbers.Real | None):
+                raise ValueError(f"{name} must be a number of seconds or None, got {bound!r}")
         drops = {}
         if "_skipme" in manifest.table.column_names:
             drops["_skipme"] = manifest.table["_skipme"].fill_null(False).to_numpy()

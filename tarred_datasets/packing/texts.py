@@ -4,6 +4,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +20,8 @@ from tarred_datasets.shards.view import MemberView
 _SUFFIXES = tuple(plain + zipped for plain in (".txt", ".tsv", ".jsonl", ".json") for zipped in ("", ".gz"))
 TEXTS = Kind("text file", (*_SUFFIXES, ".tar"), ManifestError)
 _BUFFER = 1 << 16
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_CELL = re.compile(rf"({_QUOTED.pattern}|[^\t]*)\t")
 
 
 class Texts(NamedTuple):
@@ -106,17 +109,34 @@ def _json_field(lines: Iterator[str], key: str, member: Member) -> Iterator[str]
 
 
 def _column(lines: Iterator[str], field: str | int, member: Member) -> Iterator[str]:
-    numbered = enumerate(lines, 1)
-    if str(field).isdecimal():
-        column = int(field)
-    elif field in (header := [name.strip() for name in next(numbered, (0, ""))[1].split("\t")]):
-        column = header.index(str(field))
-    else:
-        raise ManifestError(f"{member} has no column {field!r} in its first line, {header!r:.200}. Name one of those.")
-    for number, line in numbered:
+    """Quotes are text, unless they can only be a spreadsheet's: doubled, around a tab, or on every first-line cell."""
+    column = int(field) if str(field).isdecimal() else None
+    width, all_quoted = 0, False
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            yield from [""] * (column is not None)
+            continue
         cells = line.split("\t")
-        if column >= len(cells) and line.strip():
+        all_quoted = all_quoted or (not width and all(_QUOTED.fullmatch(cell) for cell in cells))
+        if '"' in line and width and len(cells) > width:
+            cells = _CELL.findall(f"{line}\t")
+        cells = [_unquoted(cell) if all_quoted or '""' in cell or "\t" in cell else cell for cell in cells]
+        width = width or len(cells)
+        if column is None:
+            header = [name.strip().casefold() for name in cells]
+            if str(field).casefold() not in header:
+                raise ManifestError(
+                    f"{member} has no column {field!r} in its first line, {cells!r:.200}. Name another."
+                )
+            column = header.index(str(field).casefold())
+        elif not column < len(cells) <= width:
             raise ManifestError(
-                f"{member}, line {number} has {len(cells)} column(s), so no column {column}. Correct it."
+                f"{member}, line {number} has {len(cells)} column(s), where the first line has {width} and column "
+                f"{column} is wanted. Remove any tab or line break from its text."
             )
-        yield cells[column] if line.strip() else ""
+        else:
+            yield cells[column]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell

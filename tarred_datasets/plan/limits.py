@@ -11,6 +11,7 @@ from tarred_datasets.plan.setup import Setup
 Costs = Callable[[str], Floats]
 """Gives a column by name: "duration" or "tokens", which caps count, or "length", which bucketing sorts by."""
 
+SOURCE_NUMBER = "source number"  # A column that the engine gives, not the plugins.
 FULL_BATCH = 1 << 24  # The weight of a full batch. It also bounds the size of one.
 
 _CHUNK = 1 << 16
@@ -33,7 +34,7 @@ class Limits:
         """The first bin that holds each row; one past the last if none does; or else its source."""
         bins = self._setup.bucket_duration_bins
         if not bins:
-            return self._costs("source").astype(np.int16) if self._setup.source_batch_size else None
+            return self._costs(SOURCE_NUMBER).astype(np.int16) if self._setup.source_batch_size else None
         columns = [self._costs(name) for name in ("duration", "tokens")[: len(bins[0])]]
         group = np.full(self._rows, len(bins), np.int16)
         for number, bounds in reversed(list(enumerate(bins))):

@@ -13,6 +13,7 @@ import numpy as np
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Floats, Ints, Use, derive
+from tarred_datasets.plan.limits import SOURCE_NUMBER
 from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.protocol import Context, Plugin
@@ -72,7 +73,7 @@ class Sources:
         return source.plugin.rows.key(row)
 
     def cost(self, name: str) -> Floats:
-        if name == "source":
+        if name == SOURCE_NUMBER:
             return np.repeat(np.arange(len(self.sources), dtype=np.float32), [source.size for source in self.sources])
         if name not in self._costs:
             parts = [

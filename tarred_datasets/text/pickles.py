@@ -45,9 +45,13 @@ def _opcodes(size: int) -> bytes:
 
 
 _LENGTH_BYTES = {code: width for size, width in ((-2, 1), (-3, 4), (-4, 4), (-5, 8)) for code in _opcodes(size)}
-_HARMLESS = re.compile(
-    b"(?:%s|c[^\n]*\n[^\n]*\n)*+"
-    % b"|".join(b"[%s].{%d}" % (re.escape(_opcodes(size)), size) for size in (0, 1, 2, 4, 8)),
+_HARMLESS = re.compile(  # A run of opcodes that claim nothing: of fixed size, globals, and short strings.
+    b"(?:%s|c[^\\n]*\\n[^\\n]*\\n|[%s](?:%s))*+"
+    % (
+        b"|".join(b"[%s].{%d}" % (re.escape(_opcodes(size)), size) for size in (0, 1, 2, 4, 8)),
+        re.escape(_opcodes(-2)),
+        b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(32)),
+    ),
     re.DOTALL,
 )
 
