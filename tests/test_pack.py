@@ -73,6 +73,14 @@ def test_bad_lines_are_all_listed_as_plain_text_and_nothing_is_written(tmp_path)
     assert not (tmp_path / "out").exists()
 
 
+def test_skipped_lines_are_counted_and_an_empty_file_is_refused(tmp_path):
+    lines = [*read_lines(loose(tmp_path, ["a.wav"])), {"audio_filepath": "gone.wav", "duration": 1, "_skipme": "lost"}]
+    assert td.pack(write_lines(tmp_path / "m.json", lines), tmp_path / "out", 1).filtered == {"_skipme": 1}
+    (tmp_path / "a.wav").write_bytes(b"")
+    with pytest.raises(td.ManifestError, match=r"line 1: 'a\.wav' is empty"):
+        td.pack(tmp_path / "m.json", tmp_path / "again", 1)
+
+
 def test_packing_refuses_to_overwrite_or_to_leave_a_shard_empty(tmp_path):
     manifest = loose(tmp_path, ["a.wav"])
     with pytest.raises(td.ConfigError, match=r"1 line\(s\) of .* cannot fill 2 shard"):

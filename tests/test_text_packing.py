@@ -238,6 +238,20 @@ def test_a_hugging_face_tokenizer(tmp_path):
     )
 
 
+def test_a_state_knows_other_text_of_the_same_shape_and_a_mix_other_tokenizers(tmp_path):
+    class Shifted(Numbers):
+        def text_to_ids(self, text):
+            return [int(word) + 1 for word in text.split()] if text[0].isdecimal() else [4]
+
+    source = write(tmp_path / "a.txt", ["4 5", "6 7", "8 9"])
+    packs = [td.pack_text(source, tmp_path / kind.__name__, tokenizer=kind()) for kind in (Numbers, Shifted)]
+    first, second = (td.TarredSentenceDataset(None, packed.metadata, None) for packed in packs)
+    with pytest.raises(td.StateError, match="other samples"):
+        td.Loader(second, batch_size=1).load_state_dict(td.Loader(first, batch_size=1).state_dict())
+    with pytest.warns(UserWarning, match="different labels or tokenizers"):
+        td.Mix([first, second])
+
+
 def test_format_1_still_opens():
     folder = ROOT / "tests/fixtures"
     pairs = td.TarredTranslationDataset(None, folder / "translation_v1/metadata.json", Numbers(), Numbers())

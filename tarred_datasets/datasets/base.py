@@ -220,6 +220,10 @@ class TarredDataset(Dataset):
     def _records(self) -> Iterator[Mapping[str, Any]]:
         return map(self.rows.record, range(len(self)) if self._chosen is None else self._chosen.tolist())
 
+    def _vocabulary(self) -> object:
+        """Something hashable that tells what the token IDs mean, or None if that is not known."""
+        return None
+
     def _batch_format(self) -> object:
         """Datasets can share a batch, in a Mix, only if they agree in this."""
         return type(self).collate.__qualname__

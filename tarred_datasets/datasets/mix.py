@@ -46,6 +46,12 @@ class Mix(Dataset):
         _require_same("shard_strategy, global_rank and world_size", map(_ranks, self.datasets))
         _require_same("kind of batch", (leaf._batch_format() for leaf, _ in self._leaves(None)))
 
+        if len({leaf._vocabulary() for leaf, _ in self._leaves(None)} - {None}) > 1:
+            warnings.warn(
+                "The datasets of this Mix have different labels or tokenizers, so one token ID means different things "
+                "within a batch. Give them all the same.",
+                stacklevel=2,
+            )
         self._whole_batches, self._padded_costs = first._whole_batches, first._padded_costs
         self._least_window = max(dataset._least_window for dataset in self.datasets)
 

@@ -109,6 +109,12 @@ class TarredTranslationDataset(_Sentences):
         self._open(text_tar_filepaths)
         self._padded_costs = ("source", "target")
 
+    def _describe(self) -> object:
+        return [super()._describe(), bool(self.reverse_lang_direction)]
+
+    def _vocabulary(self) -> object:
+        return self._metadata.encodings(self._sides[:: -1 if self.reverse_lang_direction else 1])
+
     def cost(self, name: str) -> Floats:
         source, target = self._lengths().T[:: -1 if self.reverse_lang_direction else 1]
         source = source + bool(self.prepend_id)

@@ -113,6 +113,12 @@ class _TarredAudioToTextDataset(SpeechDataset):
             batch.append(torch.tensor(further.pop(0), dtype=torch.int32))
         return (*batch, *further_fields(further))
 
+    def _vocabulary(self) -> object:
+        if isinstance(parser := self.manifest_processor.parser, CharParser):
+            return tuple(parser.labels)
+        tokenizer: Any = getattr(self, "tokenizer", None)
+        return tuple(tokenizer._pieces()) if hasattr(tokenizer, "_pieces") else None
+
     def _batch_format(self) -> object:
         return f"text, {self.featurizer.sample_rate} Hz, pad_id={self.pad_id}, return_sample_id={self.return_sample_id}"
 

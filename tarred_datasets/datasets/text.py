@@ -50,6 +50,12 @@ class TextDataset(TarredDataset):
         rows = np.array_split(np.arange(len(self)), ranks)[self.global_rank % ranks]
         return self.rows.shards_of(rows if self._chosen is None else self._chosen[rows])
 
+    def _describe(self) -> object:
+        return [super()._describe(), self.metadata.get("sha256")]
+
+    def _vocabulary(self) -> object:
+        return self._metadata.encodings(["text"])
+
 
 def pad_rows(items: Sequence[Any], dtype: type, allocate: Allocate, value: int) -> torch.Tensor:
     """Sequences, or whole batches of them, as the rows of one matrix."""

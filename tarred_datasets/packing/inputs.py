@@ -2,12 +2,13 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tarred_datasets.audio.decode import measure
 from tarred_datasets.errors import ManifestError, TarredError
-from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, number
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, is_set, number
 from tarred_datasets.manifest.lines import Record, records
 from tarred_datasets.shards.files import Member, OpenFiles
 from tarred_datasets.shards.patterns import MANIFESTS, Paths, expand
@@ -22,12 +23,15 @@ class Clip(NamedTuple):
     record: Record
 
 
-def read_manifests(manifests: Paths) -> list[Clip]:
-    """Return every line, or raise with a list of all that cannot be packed."""
+def read_manifests(manifests: Paths, filtered: Counter[str]) -> list[Clip]:
+    """Return every line but those with `_skipme`, or raise with a list of all that cannot be packed."""
     clips, faults = [], []
     with OpenFiles() as files:
         for path in expand(manifests, MANIFESTS):
             for line, record in records(path):
+                if is_set(record.get("_skipme")):
+                    filtered["_skipme"] += 1
+                    continue
                 try:
                     clips.append(_clip(record, os.path.dirname(path), files))
                 except TarredError as error:
@@ -42,6 +46,8 @@ def _clip(record: Record, folder: str, files: OpenFiles) -> Clip:
     if not isinstance(written, str):
         raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
     source = _find(written, folder)
+    if not os.path.getsize(source):
+        raise ManifestError(f"{written!r} is empty. Replace the file, or remove the line.")
     offset, duration = _seconds(record, ["offset"]), _seconds(record, DURATION_KEYS)
     duration = duration or measure(Member.of_file(source, files)) - offset
     if duration <= 0:

@@ -55,7 +55,9 @@ def pack(
     `max_duration` itself is filtered out.
     """
     num_shards, folder = arguments.whole("num_shards", num_shards, 1), new_folder(out, _MANIFEST)
-    clips, filtered = _filter(read_manifests(manifest), min_duration, max_duration)
+    counts = Counter[str]()
+    clips = _filter(read_manifests(manifest, counts), min_duration, max_duration, counts)
+    filtered = dict(counts)
     if len(clips) < num_shards:
         raise ConfigError(
             f"{len(clips)} line(s) of {manifest} cannot fill {num_shards} shard(s) (left out: {filtered})."
@@ -82,8 +84,8 @@ def pack(
     return Packed(list(map(str, shards)), str(folder / _MANIFEST), len(clips), hours, filtered)
 
 
-def _filter(clips: list[Clip], least: float | None, limit: float | None) -> tuple[list[Clip], dict[str, int]]:
-    kept, filtered = [], Counter[str]()
+def _filter(clips: list[Clip], least: float | None, limit: float | None, filtered: Counter[str]) -> list[Clip]:
+    kept = []
     for clip in clips:
         if least is not None and clip.duration < least:
             filtered["min_duration"] += 1
@@ -91,7 +93,7 @@ def _filter(clips: list[Clip], least: float | None, limit: float | None) -> tupl
             filtered["max_duration"] += 1
         else:
             kept.append(clip)
-    return kept, dict(filtered)
+    return kept
 
 
 def _members(

@@ -1,6 +1,7 @@
 """Token sequences to tars, in our layout and in NeMo's. Each writer returns its tars and their metadata."""
 
 import contextlib
+import hashlib
 import io
 import itertools
 import pickle
@@ -26,6 +27,7 @@ _MULTIPLE = 8
 
 
 def write_own(rows: Iterable[Row], folder: Path, shard_tokens: int) -> Written:
+    content = hashlib.sha256()
     per_shard = -(-shard_tokens // _CHUNK_TOKENS)
     facts, paths = {"num_sequences": 0, "num_text": 0, "num_chunks": 0}, []
 
@@ -34,6 +36,7 @@ def write_own(rows: Iterable[Row], folder: Path, shard_tokens: int) -> Written:
             sequences = [sequence for row in chunk for sequence in row]
             borders = np.cumsum([0, *map(len, sequences)])
             for suffix, array in ((TOKENS, _joined(sequences)), (BORDERS, borders)):
+                content.update(array.astype("<i8").data)
                 yield _npy(f"chunk_{facts['num_chunks']}{suffix}", narrowest(array))
             for name, count in zip(facts, (len(chunk), int(borders[-1]), 1), strict=True):
                 facts[name] += count
@@ -41,7 +44,7 @@ def write_own(rows: Iterable[Row], folder: Path, shard_tokens: int) -> Written:
     for number, chunks in enumerate(_groups(blocks(rows, shard_tokens // per_shard), per_shard)):
         paths.append(folder / f"tokens_{number}.tar")
         write_tar(paths[-1], members(chunks))
-    return paths, facts
+    return paths, facts | {"sha256": content.hexdigest()}
 
 
 def write_nemo_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, tokens: int, per_tar: int) -> Written:

@@ -1,9 +1,11 @@
 """The metadata file of a text dataset, in NeMo's forms and in ours."""
 
+import contextlib
 import hashlib
 import json
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from tarred_datasets.errors import ConfigError, ManifestError
@@ -57,10 +59,18 @@ class Metadata:
                 f"{self.path} gives {key} as {stated}, but the tars hold {found}. The tars count.", stacklevel=3
             )
 
+    def encodings(self, sides: Iterable[str]) -> tuple[str, ...] | None:
+        """What tells the sides' tokenizers from others, if the file records it."""
+        found = tuple(self._tokenizer(side).get("fingerprint", {}).get("encoding") for side in sides)
+        return found if all(found) else None
+
+    def _tokenizer(self, side: str) -> dict[str, Any]:
+        return dict(self.content.get("tokenizers", {}).get(side, {})) if self.kind else {}
+
     def pad_id(self, side: str, tokenizer: Any) -> int:
         """The side's padding, once the tokenizer is known to be the one that the data was packed with."""
-        packed = self.content.get("tokenizers", {}).get(side, {}) if self.kind else {}
-        for name, value in fingerprint(tokenizer).items():
+        packed = self._tokenizer(side)
+        for name, value in fingerprint(tokenizer).items() if packed else ():
             if packed.get("fingerprint", {}).get(name, value) != value:
                 raise ConfigError(
                     f"{self.path} was packed with another {side} tokenizer ({packed.get('name')}): its {name} differs. "
@@ -75,7 +85,7 @@ class Metadata:
 def fingerprint(tokenizer: Any) -> dict[str, str]:
     """What can be told of a tokenizer, whichever class wraps it."""
     facts = {}
-    if hasattr(tokenizer, "text_to_ids") and not hasattr(tokenizer, "tokenizers_dict"):
+    with contextlib.suppress(Exception):  # It may be None, need a language, or have no token for unknown text.
         facts["encoding"] = list(map(int, tokenizer.text_to_ids(_PROBE)))
     if hasattr(tokenizer, "_pieces"):
         facts["vocabulary"] = tokenizer._pieces()
