@@ -62,7 +62,7 @@ def lhotse(corpus: Corpus, workers: int) -> Epoch:
     return lambda: itertools.islice(endless, steps)
 
 
-def wds(corpus: Corpus, workers: int) -> Epoch:
+def wds(corpus: Corpus, workers: int, urls: str | None = None) -> Epoch:
     parser = make_parser(LABELS, "en")
     tokens = {line["audio_filepath"]: torch.tensor(parser(line["text"])) for line in corpus.lines()}
     extension = next(iter(tokens)).rpartition(".")[2]
@@ -76,7 +76,7 @@ def wds(corpus: Corpus, workers: int) -> Epoch:
         columns = zip(*samples, strict=True)
         return [x for c in columns for x in (pad_sequence(c, batch_first=True), torch.tensor(list(map(len, c))))]
 
-    dataset = webdataset.WebDataset(corpus.tars, shardshuffle=corpus.shards).shuffle(SHUFFLE).map(decode)
+    dataset = webdataset.WebDataset(urls or corpus.tars, shardshuffle=corpus.shards).shuffle(SHUFFLE).map(decode)
     return torch_loader(dataset, workers, collate)
 
 

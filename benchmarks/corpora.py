@@ -65,10 +65,10 @@ def sentence(seconds: float, rng: np.random.Generator) -> str:
     return " ".join(rng.choice(sorted(set(words)), max(6, round(2.8 * seconds))))
 
 
-def clips(format: str, mean: int) -> Corpus:
+def clips(format: str, mean: int, shards: int = SHARDS) -> Corpus:
     """Clips whose lengths are even between a third and five thirds of `mean` seconds."""
     extension, container, subtype, rate, hours = FORMATS[format]
-    corpus = Corpus(HOME / f"{format}_{mean}s")
+    corpus = Corpus(HOME / f"{format}_{mean}s_{shards}", shards)
     if os.path.exists(corpus.manifest):
         return corpus
     loose, rng = HOME / "loose", np.random.default_rng(0)
@@ -85,6 +85,6 @@ def clips(format: str, mean: int) -> Corpus:
         text, label = sentence(duration, rng), f"speaker{index % 50}"
         lines.append(json.dumps({"audio_filepath": path.name, "duration": duration, "text": text, "label": label}))
     (loose / "manifest.json").write_text("\n".join(lines))
-    td.pack(loose / "manifest.json", corpus.folder, SHARDS, shuffle=True)
+    td.pack(loose / "manifest.json", corpus.folder, shards, shuffle=True)
     shutil.rmtree(loose)
     return corpus

@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from tarred_datasets.audio.featurizer import WaveformFeaturizer as WaveformFeaturizer
     from tarred_datasets.config.build import features_from_config as features_from_config
     from tarred_datasets.config.build import from_config as from_config
+    from tarred_datasets.datasets.arrays import TarredArrayDataset as TarredArrayDataset
     from tarred_datasets.datasets.base import TarredDataset as TarredDataset
     from tarred_datasets.datasets.data_layer import TarredAudioToTextDataLayer as TarredAudioToTextDataLayer
     from tarred_datasets.datasets.documents import TarredDocumentDataset as TarredDocumentDataset
     from tarred_datasets.datasets.mix import Mix as Mix
     from tarred_datasets.datasets.noise import AugmentationDataset as AugmentationDataset
+    from tarred_datasets.datasets.samples import TarredSampleDataset as TarredSampleDataset
     from tarred_datasets.datasets.sentences import TarredSentenceDataset as TarredSentenceDataset
     from tarred_datasets.datasets.sentences import TarredTranslationDataset as TarredTranslationDataset
     from tarred_datasets.datasets.speech_to_label import (
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from tarred_datasets.errors import StateError as StateError
     from tarred_datasets.errors import TarredError as TarredError
     from tarred_datasets.loader.loader import Loader as Loader
+    from tarred_datasets.loader.watch import watch as watch
     from tarred_datasets.manifest.labels import ASRSpeechLabel as ASRSpeechLabel
     from tarred_datasets.manifest.transcripts import ASRAudioText as ASRAudioText
     from tarred_datasets.packing.speech import pack as pack
@@ -52,6 +55,7 @@ if TYPE_CHECKING:
     from tarred_datasets.packing.text import pack_translation as pack_translation
     from tarred_datasets.reader.arrays import pad as pad
     from tarred_datasets.reader.views import unfold_views as unfold_views
+    from tarred_datasets.shards.download import download as download
     from tarred_datasets.text.huggingface import HuggingFaceTokenizer as HuggingFaceTokenizer
     from tarred_datasets.text.tokenizers import AggregateTokenizer as AggregateTokenizer
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer as SentencePieceTokenizer
@@ -66,11 +70,13 @@ _MODULES = {
     "audio.features.torchaudio_based": ["AudioToMFCCPreprocessor", "KaldiFbank", "SpectrogramAugmentation"],
     "audio.featurizer": ["WaveformFeaturizer"],
     "config.build": ["features_from_config", "from_config"],
+    "datasets.arrays": ["TarredArrayDataset"],
     "datasets.base": ["TarredDataset"],
     "datasets.data_layer": ["TarredAudioToTextDataLayer"],
     "datasets.documents": ["TarredDocumentDataset"],
     "datasets.mix": ["Mix"],
     "datasets.noise": ["AugmentationDataset"],
+    "datasets.samples": ["TarredSampleDataset"],
     "datasets.sentences": ["TarredSentenceDataset", "TarredTranslationDataset"],
     "datasets.speech_to_label": [
         "TarredAudioToClassificationLabelDataset",
@@ -82,12 +88,14 @@ _MODULES = {
     "datasets.windows": ["TarredL2RLanguageModelingDataset"],
     "errors": ["ConfigError", "DecodeError", "ManifestError", "ShardError", "StateError", "TarredError"],
     "loader.loader": ["Loader"],
+    "loader.watch": ["watch"],
     "manifest.labels": ["ASRSpeechLabel"],
     "manifest.transcripts": ["ASRAudioText"],
     "packing.speech": ["pack"],
     "packing.text": ["pack_text", "pack_translation"],
     "reader.arrays": ["pad"],
     "reader.views": ["unfold_views"],
+    "shards.download": ["download"],
     "text.huggingface": ["HuggingFaceTokenizer"],
     "text.tokenizers": ["AggregateTokenizer", "SentencePieceTokenizer"],
     "trainers.lightning": ["DataModule", "ResumeCallback"],

@@ -3,7 +3,10 @@
 import difflib
 import math
 import numbers
+import re
 from collections.abc import Collection
+
+_SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([KMGT]?)(i?)B?", re.IGNORECASE)
 
 
 def whole(name: str, value: object, least: int | None = 0) -> int:
@@ -19,6 +22,14 @@ def positive(name: str, value: object) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
         return float(value)
     raise ValueError(f"{name} must be a number above 0, got {value!r}")
+
+
+def size(name: str, value: object) -> int:
+    """Return a number of bytes, which may be written as "500MB" or "2 GiB"."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None or isinstance(value, bool) or not float(match[1]):
+        raise ValueError(f'{name} must be a number of bytes above 0, or text such as "500MB", got {value!r}')
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2].upper() or " "))
 
 
 def one_of(name: str, value: object, choices: Collection[str]) -> str:

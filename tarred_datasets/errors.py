@@ -25,6 +25,10 @@ class ConfigError(TarredError, ValueError):
     """The settings, taken together with the data, cannot give a loader."""
 
 
+class WatchTimeout(ShardError, TimeoutError):
+    """`watch` has waited in vain."""
+
+
 class NothingLeft(ManifestError):
     """The filters have left a dataset without a sample."""
 

@@ -5,7 +5,6 @@ import importlib.util
 import io
 import json
 import os
-import socket
 import subprocess
 import sys
 import tarfile
@@ -17,6 +16,7 @@ import pytest
 import sentencepiece
 import soundfile
 import torch
+from servers import free_port
 
 import tarred_datasets as td
 
@@ -131,12 +131,6 @@ def assert_resumes(dataset, **options):
         resumed.load_state_dict(state)
         assert resumed.steps_left == len(loader) - done % len(loader)
         assert_same([batch for _ in range(resumed.epoch, 2) for batch in resumed], batches[done:])
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
 
 
 def run(*command, check=True, timeout=280, **options):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tarred_datasets as td
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.text.pickles import unpickle
 
 MATRIX = np.arange(12).reshape(3, 4)

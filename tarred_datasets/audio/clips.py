@@ -11,7 +11,7 @@ from tarred_datasets import arguments
 from tarred_datasets.audio.decode import MAX_VALUES, decode
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array, Deferred, realise
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 
 Channels: TypeAlias = str | int | tuple[int, ...] | None
 

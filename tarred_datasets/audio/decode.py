@@ -1,7 +1,7 @@
 """A member, or a part of it, to float32 samples at its own rate. The format is told from the content."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tarred_datasets import arguments, plugins
 from tarred_datasets.audio import containers, flac, sndfile, wav
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array, Deferred, realise
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 
 MAX_VALUES = 1 << 31  # 37 hours of mono at 16 kHz: far past any clip, and short of what a bad header can claim.
 MAX_RATE = 1_000_000
@@ -51,10 +51,27 @@ def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[
     return samples, rate
 
 
-def measure(member: Member) -> float:
-    """The clip's length in seconds. Only lossy formats have to be decoded for it."""
+class Probe(NamedTuple):
+    rate: int
+    channels: int
+    frames: int
+
+    @property
+    def seconds(self) -> float:
+        """Rounded up where it must be, so that a slice of this duration is the whole clip."""
+        seconds = self.frames / self.rate
+        return seconds if int(seconds * self.rate) == self.frames else math.nextafter(seconds, math.inf)
+
+
+def probe(member: Member) -> Probe:
+    """Describe a clip. It is decoded only if its header does not state its length, as in MP3 and the containers."""
+    head = member.read(0, _HEAD)
+    if head.startswith(b"OggS") or ((stream := flac.parse(member, head)) and stream.frames):
+        with sndfile.opened(member) as sound:
+            if 0 < sound.frames < 1 << 62:
+                return Probe(sound.samplerate, sound.channels, sound.frames)
     samples, rate = decode(member)
-    return len(samples) / rate
+    return Probe(rate, math.prod(samples.shape[1:]), len(samples))
 
 
 def _decode_with(decoder: Any, member: Member) -> tuple[Array, int]:

@@ -11,7 +11,8 @@ from tarred_datasets.audio.augment.augmentor import longest_after, process_augme
 from tarred_datasets.audio.clips import as_channels, read_clip
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.reader.arrays import realise
-from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike
 
 

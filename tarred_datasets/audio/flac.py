@@ -9,7 +9,7 @@ from miniaudio import ffi, lib
 
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array, Deferred
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 
 _STREAMINFO_END = 42
 _PIECE = 1 << 18

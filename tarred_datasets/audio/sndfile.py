@@ -9,8 +9,7 @@ import soundfile
 
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array
-from tarred_datasets.shards.files import Member
-from tarred_datasets.shards.view import MemberView
+from tarred_datasets.shards.member import Member, MemberView
 
 _READ_WHOLE = 1 << 20
 _BUFFER = 1 << 14

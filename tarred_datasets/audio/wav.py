@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tarred_datasets.reader.arrays import Array, Deferred
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")

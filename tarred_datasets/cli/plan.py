@@ -7,10 +7,18 @@ import click
 from click.core import ParameterSource
 
 from tarred_datasets.cli.datasets import open_config, open_speech
-from tarred_datasets.cli.terminal import plain
+from tarred_datasets.cli.terminal import json_option, plain, storage_option
 
 _COLUMNS = ("rank", "steps", "samples", "padding", "repeats", "drops", "bytes")
-_DATASET_OPTIONS = ("manifest", "tokenizer", "min_duration", "max_duration", "shuffle_n", "shard_strategy")
+_DATASET_OPTIONS = (
+    "manifest",
+    "tokenizer",
+    "min_duration",
+    "max_duration",
+    "shuffle_n",
+    "shard_strategy",
+    "storage_options",
+)
 
 
 @click.command()
@@ -40,7 +48,8 @@ _DATASET_OPTIONS = ("manifest", "tokenizer", "min_duration", "max_duration", "sh
 @click.option("--epoch", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--rank", type=click.IntRange(0), help="Show only this rank.")
 @click.option("--step", type=click.IntRange(0), help="Name the file IDs of this step, counted from 0 in the epoch.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@storage_option
+@json_option
 def plan(
     dataset: str,
     overrides: tuple[str, ...],

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from tarred_datasets import arguments, plugins
+from tarred_datasets.audio.augment.bank import banks_in
 from tarred_datasets.config import lhotse, speech, text
 from tarred_datasets.config.document import Document
 from tarred_datasets.config.features import feature_modules
@@ -17,6 +18,7 @@ from tarred_datasets.config.request import COMMON, Request
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.errors import TarredError
 from tarred_datasets.loader.loader import Loader
+from tarred_datasets.shards.urls import shown
 
 Built = Loader | dict[str, Loader] | None
 
@@ -65,12 +67,16 @@ def build(
         warnings.warn(f"In {section}, {present[0]} is null, so there is no loader.", stacklevel=3)
         return None, {}
     try:
-        built = _build(request, kind)
+        with banks_in(request.storage):
+            built = _build(request, kind)
     except TarredError:
         raise
     except (ValueError, TypeError) as error:  # A wrong argument is, here, a wrong key.
         raise section.error(f"a value is wrong: {error}.") from error
-    account = {key: f"{use}: {section.peek(key)!r}" if use == "used" else use for key, use in section.account.items()}
+    account = {
+        key: shown(f"{use}: {section.peek(key)!r}") if use == "used" and key != "storage_options" else use
+        for key, use in section.account.items()
+    }
     return built, account | {"kind": f"{'used' if 'kind' in account else 'inferred'}: {kind!r}"}
 
 

@@ -17,8 +17,8 @@ from tarred_datasets import arguments
 from tarred_datasets.config.section import Section
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.manifest.lines import read_utf8
-from tarred_datasets.packing.output import whole_file
 from tarred_datasets.shards.cache import Cache
+from tarred_datasets.shards.writing import whole_file
 
 _DATA_KEYS = ("manifest_filepath", "input_cfg", "metadata_file", "src_file_name", "file_name", "kind", "batch_size")
 

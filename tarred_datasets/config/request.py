@@ -12,11 +12,12 @@ from tarred_datasets.datasets.base import Dataset
 from tarred_datasets.datasets.mix import Mix
 from tarred_datasets.errors import NothingLeft
 from tarred_datasets.loader.loader import Loader
-from tarred_datasets.shards.cache import Cache
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.urls import shown
 
 D = TypeVar("D", bound=Dataset)
 
-DATASET_KEYS = names("on_error max_errors cache_dir")
+DATASET_KEYS = names("on_error max_errors cache_dir cache_size storage_options")
 LOADER_KEYS = names(
     "batch_size batch_duration batch_tokens quadratic_duration bucket_duration_bins bucket_batch_size bucketing "
     "drop_last equal_steps order_ranks costliest_first num_workers pin_memory prefetch_factor persistent_workers "
@@ -44,8 +45,8 @@ class Request:
         return self.document.model
 
     @property
-    def cache(self) -> Cache:
-        return Cache(self.section.get("cache_dir"))
+    def storage(self) -> Storage:
+        return Storage.of(self.section.given(DATASET_KEYS))
 
     @property
     def shuffle(self) -> bool:
@@ -93,7 +94,7 @@ class Request:
     def name_each(self, paths: Sequence[Any]) -> list[str]:
         """Names for several validation sets: the section's `name` list, or else the files' own."""
         given = self.section.get("name")
-        stems = [str(as_list(path)[0]).replace("\\", "/").rpartition("/")[2].partition(".")[0] for path in paths]
+        stems = [shown(as_list(path)[0]).replace("\\", "/").rpartition("/")[2].partition(".")[0] for path in paths]
         stems = list(map(str, given)) if isinstance(given, list) and len(given) == len(paths) else stems
         return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems)]
 

@@ -11,13 +11,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.shards.urls import shown
 
 logger = logging.getLogger("tarred_datasets")
 
 _WORDS = {"true": True, "false": False}
 
 
-_TEXT_KEY = re.compile(r"label|vocab|path|file|name|dir|field|lang|delimiter|tags|_model|kind|input_cfg")
+_TEXT_KEY = re.compile(r"label|vocab|path|file|name|dir|field|lang|delimiter|tags|_model|kind|input_cfg|storage")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?")
 
 
@@ -95,7 +96,7 @@ class Section:
         return {key: value for key in keys if (value := self.get(key)) is not None}
 
     def error(self, what: str) -> ConfigError:
-        return ConfigError(f"In {self}: {what}")
+        return ConfigError(shown(f"In {self}: {what}"))
 
     def check(self, known: Keys) -> None:
         """Raise for a key that is unknown or refused, and log the inert ones."""

@@ -13,6 +13,7 @@ from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets import speech_to_label, speech_to_text
 from tarred_datasets.datasets.base import Dataset, TarredDataset
 from tarred_datasets.loader.loader import Loader
+from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.labels import LABEL_KEYS, ASRSpeechLabel
 from tarred_datasets.plan.setup import SOURCE_ORDERS
 
@@ -144,7 +145,7 @@ def _label_maker(request: Request, kind: str) -> Make:
         manifests, labels = train.peek("manifest_filepath"), train.peek("labels")
         if not (labels or manifests):
             raise section.error("the classes are those of train_ds, which names no manifest. Set that, or give labels.")
-        labels = labels or ASRSpeechLabel(manifests, cache_dir=get("cache_dir")).uniq_labels
+        labels = labels or ASRSpeechLabel(AudioManifest(manifests, request.storage)).uniq_labels
     audio = {"sample_rate": sample_rate(request), "int_values": get("int_values", False)}
     audio["augmentor"] = process_augmentations(get("augmentor"))
     options: dict[str, Any] = {

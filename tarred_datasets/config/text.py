@@ -1,7 +1,5 @@
 """Translation and language-model sections: tarred, or plain text that is packed into the cache on first use."""
 
-import hashlib
-import json
 import shutil
 import warnings
 from collections.abc import Callable
@@ -19,7 +17,7 @@ from tarred_datasets.datasets.windows import TarredL2RLanguageModelingDataset
 from tarred_datasets.loader.loader import Loader
 from tarred_datasets.packing.text import pack_text, pack_translation
 from tarred_datasets.packing.texts import TEXTS
-from tarred_datasets.shards.files import find
+from tarred_datasets.shards.urls import shown
 from tarred_datasets.text.metadata import FORMAT_VERSION, Metadata, fingerprint
 
 _TARRED = names("metadata_file tar_files tar_shuffle_n shard_strategy trust_pickle")
@@ -64,8 +62,10 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     for (first, second), prepend_id in zip(entries, _prepend_ids(request, tokenizers[0], len(entries)), strict=True):
         options: dict[str, Any] = request.dataset_options() | {"shuffle_n": int(request.shuffle)}
         if tarred:
-            if second is not None and not pairs and "tar_files" in Metadata(first).content:
-                raise section.error(f"tars are named both here and in {first}. Remove tar_files from one of them.")
+            if second is not None and not pairs and "tar_files" in Metadata(first, request.storage).content:
+                raise section.error(
+                    f"tars are named both here and in {shown(first)}. Remove tar_files from one of them."
+                )
             files = second, first
             options |= section.given(names("shard_strategy trust_pickle")) | {"shuffle_n": get("tar_shuffle_n", 100)}
         else:
@@ -77,7 +77,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
             dataset._filtered = dataset.metadata["filtered"]
             if dataset._filtered and not request.training:
                 warnings.warn(
-                    f"Lines of {first} are left out, and will not be scored: {dataset._filtered}.", stacklevel=1
+                    f"Lines of {shown(first)} are left out, and will not be scored: {dataset._filtered}.", stacklevel=1
                 )
         datasets.append(dataset if tarred else _first_samples(request, dataset))
 
@@ -145,8 +145,8 @@ def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windo
     ends = [
         [fingerprint(own), *(getattr(own, f"{name}_id", None) for name in ("bos", "eos", "pad"))] for own in tokenizers
     ]
-    key = [FORMAT_VERSION, [find(path, TEXTS) for path in paths], ends, options]
-    folder = request.cache.folder / "text" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:40]
+    key = [FORMAT_VERSION, [request.storage.find(path, TEXTS) for path in paths], ends, options]
+    folder = request.storage.cache.folder / "text" / request.storage.cache.name(key)
     pack: Callable[..., object] = pack_translation if len(paths) == 2 else pack_text
     if not (folder / "metadata.json").exists():
         try:

@@ -38,7 +38,7 @@ def text_tokenizer(request: Request, key: str) -> Any:
         )
     library = section.get("library") or section.get("tokenizer_name", "yttm")
     if library == "sentencepiece" and (model := section.get("tokenizer_model")):
-        return SentencePieceTokenizer(request.document.artifact(model, request.cache))
+        return SentencePieceTokenizer(request.document.artifact(model, request.storage.cache))
     if library == "huggingface":
         side = request.model.child(key.removesuffix("_tokenizer"))
         if name := section.get("model_name") or section.get("tokenizer_model") or (side and side.get("model_name")):
@@ -59,7 +59,9 @@ def _speech(request: Request, section: Section) -> Any:
         )
     load, file, key = _SPEECH[kind]
     folder = None if request.document.is_archive else section.get("dir")
-    path = request.document.artifact(os.path.join(folder, file) if folder else section.get(key, file), request.cache)
+    path = request.document.artifact(
+        os.path.join(folder, file) if folder else section.get(key, file), request.storage.cache
+    )
     if not os.path.isfile(path):
         raise section.error(f"{path!r} does not exist. Correct dir, or pass tokenizer=.")
     return load(path)

@@ -21,15 +21,17 @@ from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Population, Shards
 from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.sampling import Sampled, sample
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.protocol import Context, Rows
 from tarred_datasets.reader.reader import Reader, Source, Sources, Task
 from tarred_datasets.reader.stats import Report, Stats
-from tarred_datasets.shards.cache import Cache
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.lists import find_shards
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards.storage import Storage
 
 
 class Options(TypedDict, total=False):
@@ -39,6 +41,8 @@ class Options(TypedDict, total=False):
     on_error: Literal["raise", "skip"]
     max_errors: int | None
     cache_dir: PathLike | None
+    cache_size: int | str | None
+    storage_options: Mapping[str, Any] | None
     transform: Callable[[Any, Context], Any] | None
 
 
@@ -135,14 +139,17 @@ class TarredDataset(Dataset):
         self.transform = options.get("transform")
         if self.transform is not None and not callable(self.transform):
             raise ValueError(f"transform must be a function of a sample and its context, got {self.transform!r}")
-        self._cache = Cache(options.get("cache_dir"))
+        self._storage = Storage.of(options)
+        self._epoch_size: int | None = None
         self._chosen: Ints | None = None
         self._filtered: dict[str, int] = {}
 
     def index(self, tar_filepaths: Paths, suffixes: str | Iterable[str]) -> MemberRows:
         """Rows for `self.rows`: one for each member of the tars whose name has one of the suffixes."""
         endings = tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes))
-        return MemberRows(Members(tar_filepaths, endings, self._cache, strict=self.on_error == "raise"))
+        return MemberRows(
+            Members(find_shards(tar_filepaths, self._storage), endings, self._storage, strict=self.on_error == "raise")
+        )
 
     def cost(self, name: str) -> Floats:
         """Each row's "duration" or "tokens", for caps; its "length", for bucketing; or its "seconds", for mixing."""
@@ -162,13 +169,18 @@ class TarredDataset(Dataset):
 
     def __len__(self) -> int:
         """The samples of all ranks together, as in NeMo."""
+        return self._population().size if self._epoch_size or self.rows.picks else self._size
+
+    @property
+    def _size(self) -> int:
+        """The samples that there are, whether or not an epoch takes each once."""
         return len(self.rows if self._chosen is None else self._chosen)
 
     def __getitem__(self, index: int) -> Any:
         """Sample `index` of the unshuffled dataset, whatever the rank. A bad one raises, whatever `on_error`."""
-        if not -len(self) <= operator.index(index) < len(self):
-            raise IndexError(f"index must be within the {len(self)} samples, got {index}")
-        reader, report, draw = Reader(self._sources()), Report(), operator.index(index) % len(self)
+        if not -self._size <= operator.index(index) < self._size:
+            raise IndexError(f"index must be within the {self._size} samples, got {index}")
+        reader, report, draw = Reader(self._sources()), Report(), operator.index(index) % self._size
         try:
             sample = reader.sample(draw, Task([draw], self.seed, self._progress.epoch, 0, 0), report)
         finally:
@@ -187,38 +199,49 @@ class TarredDataset(Dataset):
     def select(self, which: Iterable[int] | Iterable[bool] | Callable[[Mapping[str, Any]], object]) -> Self:
         """A dataset of some of these samples: by indices (in their order), by a mask, or by a test of each line."""
         if callable(which):
-            which = np.fromiter((bool(which(record)) for record in self._records()), bool, len(self))
+            which = np.fromiter((bool(which(record)) for record in self._records()), bool, self._size)
         indices = np.asarray(which if hasattr(which, "__array__") else list(which))
-        if indices.dtype == bool and indices.shape == (len(self),):
+        if indices.dtype == bool and indices.shape == (self._size,):
             indices = np.flatnonzero(indices)
         if not indices.size:
-            raise ValueError(f"The selection holds none of the {len(self)} samples")
+            raise ValueError(f"The selection holds none of the {self._size} samples")
         if indices.ndim != 1 or indices.dtype.kind not in "iu":
             raise ValueError(
-                f"Select by indices, a mask of {len(self)} or a function, got {indices.dtype} {indices.shape}"
+                f"Select by indices, a mask of {self._size} or a function, got {indices.dtype} {indices.shape}"
             )
-        if len(outside := indices[(indices < -len(self)) | (indices >= len(self))]):
-            raise IndexError(f"Indices must be within the {len(self)} samples, got {outside[0]}")
-        subset, indices = copy.copy(self), indices.astype(np.int64) % len(self)
+        if len(outside := indices[(indices < -self._size) | (indices >= self._size)]):
+            raise IndexError(f"Indices must be within the {self._size} samples, got {outside[0]}")
+        subset, indices = self._copy(), indices.astype(np.int64) % self._size
         subset._chosen = indices if self._chosen is None else self._chosen[indices]
-        subset._progress = Progress()
-        vars(subset).pop("_digest", None)
         return subset
+
+    def resampled(self, epoch_size: int | None = None) -> Self:
+        """This dataset with its shards drawn for ever, with replacement. A Loader's epoch is `epoch_size` samples."""
+        endless = self._copy()
+        endless._epoch_size = len(self) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
+        endless._endless = True
+        return endless
+
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        other._progress = Progress()
+        vars(other).pop("_digest", None)
+        return other
 
     def _keep(self, masks: Mapping[str, Any]) -> Self:
         """The samples that pass every mask, with the others counted under the name of the first that they fail."""
-        keep, filtered = np.ones(len(self), bool), dict(self._filtered)
+        keep, filtered = np.ones(self._size, bool), dict(self._filtered)
         for reason, mask in masks.items():
             filtered[reason] = int(np.count_nonzero(keep & ~mask))
             keep &= mask
         if not keep.any():
-            raise NothingLeft(f"None of the {len(self)} samples is left (left out: {filtered}). Loosen those limits.")
+            raise NothingLeft(f"None of the {self._size} samples is left (left out: {filtered}). Loosen those limits.")
         subset = self.select(keep)
         subset._filtered = filtered
         return subset
 
     def _records(self) -> Iterator[Mapping[str, Any]]:
-        return map(self.rows.record, range(len(self)) if self._chosen is None else self._chosen.tolist())
+        return map(self.rows.record, range(self._size) if self._chosen is None else self._chosen.tolist())
 
     def _vocabulary(self) -> object:
         """Something hashable that tells what the token IDs mean, or None if that is not known."""
@@ -233,11 +256,18 @@ class TarredDataset(Dataset):
             [Source(self, self._chosen, self.on_error == "skip", self.max_errors, self.transform, self._filtered)]
         )
 
-    def _population(self) -> Shards:
+    def _shards(self) -> Shards:
         shards = Shards(self.rows.shard_bounds)
         return shards if self._chosen is None else shards.subset(self._chosen)
 
+    def _population(self) -> Shards | Sampled:
+        if not (self._epoch_size or self.rows.picks):
+            return self._shards()
+        picks = self.rows.picks or [(0, len(self.rows), 1.0, True)]
+        return sample(self.rows.shard_bounds, self._shards(), picks, self._epoch_size, self.seed)
+
     def _describe(self) -> object:
-        shards = self._population()
+        shards = self._shards()
         by_shard = None if shards.by_shard is None else hashlib.sha256(shards.by_shard.astype("<i8").data).hexdigest()
-        return [self.rows.digest(self._chosen), np.unique(shards.bounds).tolist(), by_shard]
+        sampling = [self._epoch_size, self.rows.picks, self.seed] if self._epoch_size or self.rows.picks else []
+        return [self.rows.digest(self._chosen), np.unique(shards.bounds).tolist(), by_shard, *sampling]

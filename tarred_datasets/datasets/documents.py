@@ -14,7 +14,7 @@ from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.packing import pack_documents
 from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths
 from tarred_datasets.text.store import TokenStore
 
@@ -45,7 +45,7 @@ class TarredDocumentDataset(TextDataset):
         self.pad_id = self._metadata.pad_id("text", tokenizer)
         self.max_seq_length = arguments.whole("max_seq_length", max_seq_length, 1)
         self._fields = [(np.int64, self.pad_id), (np.float32, 0), (np.int64, IGNORED), (np.int64, 0), (np.int64, -1)]
-        self._store = TokenStore(self._metadata.tars(text_tar_filepaths), self._cache, self._strict)
+        self._store = TokenStore(self._metadata.tars(text_tar_filepaths), self._storage, self._strict)
         self._metadata.compare("num_sequences", int(self._store.counts.sum()))
         self._packed = self._store.members.derive("documents", [self._strict, self.max_seq_length], self._pack)
         counts = np.bincount(self._packed.table["chunk"].to_numpy(), minlength=len(self._store.counts))

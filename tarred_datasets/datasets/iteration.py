@@ -2,16 +2,20 @@
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
 from tarred_datasets.datasets.progress import Progress
 from tarred_datasets.errors import StateError
+from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Segment
 from tarred_datasets.plan.state import State
+from tarred_datasets.reader.prefetch import prefetching
 from tarred_datasets.reader.reader import Reader, Sources, Task
 
 _LAP = 1 << 24  # Later laps of an endless pass are numbered far from the epochs of other passes.
@@ -38,6 +42,8 @@ class Pass(Iterator[Any]):
         self._reader = Reader(sources)
         self._epoch: int | None = None
         self._taken = 0
+        self._resources = contextlib.ExitStack()
+        weakref.finalize(self, self._resources.close)
 
     def __next__(self) -> Any:
         if self._epoch is None:
@@ -50,6 +56,7 @@ class Pass(Iterator[Any]):
             samples, report = self._reader.samples(task, substitute=self._world_size > 1)
             self._progress.admit(report, self._sources)
             self._taken += 1
+            self._advance(step - self._first)
             self._end_if_done()
             if samples:
                 return samples[0]
@@ -81,12 +88,16 @@ class Pass(Iterator[Any]):
         self._progress.warn_once(planner.notices())
         self._draws = planner.epoch(self._epoch, self._salt).stream(stream).draws
         self._steps = range(worker, len(self._draws), workers)
+        self._first = self._taken * workers
+        self._resources.close()
+        self._advance = self._resources.enter_context(_prefetching(self._sources, self._draws[self._first :], worker))
         self._end_if_done()
 
     def _end_if_done(self) -> None:
         """End with the last sample, since a loop that knows the length never asks for more."""
         if self._epoch is not None and self._taken >= len(self._steps):
             self._reader.close()
+            self._resources.close()
             self._progress.end(self._epoch, self._name)
 
 
@@ -102,11 +113,19 @@ def endless(sources: Sources, planner: Planner, progress: Progress, rank: int, s
             # A worker without a sample of its own ends, where waiting for one would hang.
             if not (steps := range(worker, len(draws), workers) if split else range(len(draws))):
                 return
-            for step in steps:
-                samples, report = reader.samples(Task([draws.item(step)], planner.setup.seed, lap, step, salt), True)
-                progress.admit(report, sources)
-                yield samples[0]
+            with _prefetching(sources, draws, worker * split) as advance:
+                for step in steps:
+                    task = Task([draws.item(step)], planner.setup.seed, lap, step, salt)
+                    samples, report = reader.samples(task, substitute=True)
+                    progress.admit(report, sources)
+                    advance(step)
+                    yield samples[0]
             progress.forget_errors()
+
+
+def _prefetching(sources: Sources, draws: Ints, worker: int) -> AbstractContextManager[Callable[[int], None]]:
+    """The first worker fetches for all, since they take the draws in turn."""
+    return contextlib.nullcontext(lambda place: None) if worker else prefetching(sources, lambda: draws)
 
 
 def _worker() -> list[int]:

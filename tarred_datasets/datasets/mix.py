@@ -8,6 +8,7 @@ import numpy as np
 from tarred_datasets import arguments
 from tarred_datasets.datasets.base import Dataset, TarredDataset
 from tarred_datasets.plan.mixing import Mixture, apportion
+from tarred_datasets.plan.sampling import Sampled
 from tarred_datasets.reader.reader import Sources
 
 
@@ -37,6 +38,8 @@ class Mix(Dataset):
             raise ValueError("Give at most one of weights, temperature and round_robin")
         if arguments.one_of("by", by, ("samples", "hours")) == "hours" and round_robin:
             raise ValueError('round_robin takes samples in turn; for equal hours, give equal weights with by="hours"')
+        if any(isinstance(dataset._population(), Sampled) for dataset in self.datasets):
+            raise ValueError("A Mix does its own sampling, so give it datasets without resampled, choose or resample")
         first = self.datasets[0]
         super().__init__(
             max(dataset.shuffle_n for dataset in self.datasets),
@@ -96,7 +99,7 @@ class Mix(Dataset):
 
     def _population(self) -> Mixture:
         leaves = self._leaves(len(self))
-        return Mixture([leaf._population() for leaf, _ in leaves], [count for _, count in leaves], self._round_robin)
+        return Mixture([leaf._shards() for leaf, _ in leaves], [count for _, count in leaves], self._round_robin)
 
     def _describe(self) -> object:
         return [self._round_robin, [(leaf._digest, count) for leaf, count in self._leaves(len(self))]]

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Unpack
 
 from tarred_datasets.datasets.base import Options, TarredDataset
+from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.catalog import Catalog
 from tarred_datasets.manifest.transcripts import ASRAudioText
 from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.lists import find_shards
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths
 
 
@@ -35,8 +37,10 @@ class AugmentationDataset(TarredDataset):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(shuffle_n, shard_strategy, rank, world_size, **options)
-        self.collection = ASRAudioText(manifest_path, index_by_file_id=True, cache_dir=options.get("cache_dir"))
-        self.rows = Catalog(self.collection, tar_filepaths, self._cache, strict=self.on_error == "raise")
+        self.collection = ASRAudioText(AudioManifest(manifest_path, self._storage), index_by_file_id=True)
+        self.rows = Catalog(
+            self.collection, find_shards(tar_filepaths, self._storage), self._storage, strict=self.on_error == "raise"
+        )
 
     def __next__(self) -> Any:
         self._stream = self._stream or iter(self)

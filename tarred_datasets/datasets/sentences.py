@@ -14,7 +14,7 @@ from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths
 from tarred_datasets.text.chunks import PICKLE_SUFFIXES, as_tokens
 from tarred_datasets.text.pickles import unpickle
@@ -27,11 +27,11 @@ class _Sentences(TextDataset):
     _sides: tuple[str, ...]
     _pads: tuple[int | None, ...]  # For each field of a sample: its padding, or None for a mask.
 
-    def _open(self, tars: Paths | None) -> None:
-        tars = self._metadata.tars(tars)
-        self._store = TokenStore(tars, self._cache, self._strict) if self._metadata.kind else None
+    def _open(self, paths: Paths | None) -> None:
+        tars = self._metadata.tars(paths)
+        self._store = TokenStore(tars, self._storage, self._strict) if self._metadata.kind else None
         if self._store is None:
-            self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._cache, self._strict))
+            self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._storage, self._strict))
             self._whole_batches = True
         else:
             self.rows = MemberRows(self._store.members, self._store.counts // len(self._sides))

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,8 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.audio.augment.augmentor import longest_after
+from tarred_datasets.audio.augment.bank import banks_in
 from tarred_datasets.audio.clips import Channels, as_channels, read_clip
-from tarred_datasets.audio.decode import measure
+from tarred_datasets.audio.decode import probe
 from tarred_datasets.audio.featurizer import WaveformFeaturizer
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.datasets.base import Options, TarredDataset
@@ -24,12 +25,19 @@ from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.reader.arrays import Array, Deferred, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.reader.reader import DATA_FAULTS
-from tarred_datasets.shards.files import Member, OpenFiles
-from tarred_datasets.shards.patterns import Paths
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.lists import ShardList
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.storage import Storage
 
 
 class SpeechOptions(Options, total=False):
     channel_selector: str | int | Iterable[int] | None
+
+
+def featurizer_for(rate: int, int_values: bool, augmentor: Any, options: Mapping[str, Any]) -> WaveformFeaturizer:
+    with banks_in(Storage.of(options)):
+        return WaveformFeaturizer(rate, int_values, augmentor)
 
 
 class SpeechDataset(TarredDataset):
@@ -38,7 +46,7 @@ class SpeechDataset(TarredDataset):
 
     def __init__(
         self,
-        audio_tar_filepaths: Paths | None,
+        shards: ShardList | None,
         collection: Selection[Any],
         featurizer: Any,
         trim: bool,
@@ -62,7 +70,7 @@ class SpeechDataset(TarredDataset):
             raise ValueError(
                 f'channel_selector must be None, "average", an index, indices or a manifest key, got {selector!r}'
             )
-        self.rows = open_rows(collection, audio_tar_filepaths, self._cache, strict=self.on_error == "raise")
+        self.rows = open_rows(collection, shards, self._storage, strict=self.on_error == "raise")
 
     def cost(self, name: str) -> Floats:
         if name in ("duration", "length"):
@@ -83,7 +91,7 @@ class SpeechDataset(TarredDataset):
 
     def _clip(self, line: int, member: Member, context: Context) -> Deferred | Array:
         field, featurizer = self.rows.manifest.field, self.featurizer
-        offset, duration = field["offset"](line) or 0, field["duration"](line)
+        offset, duration = field["offset"](line) or 0, 0 if self.rows.manifest.whole_clips else field["duration"](line)
         if getattr(featurizer.process, "__func__", None) is not WaveformFeaturizer.process:
             return self._process(member, offset, duration, context)
         channels = self._channels_of(line) if self._channel_key else self._channels
@@ -125,8 +133,9 @@ class SpeechDataset(TarredDataset):
         with OpenFiles() as files:
             for at, row in enumerate(rows.tolist()):
                 try:
-                    seconds[at] = measure(self.rows.member(row, files))
+                    seconds[at] = probe(self.rows.member(row, files)).seconds
                 except DATA_FAULTS:
                     if self.on_error == "raise":
                         raise
+                files.confirm()
         return pa.table({"seconds": seconds})

@@ -7,15 +7,15 @@ import numpy as np
 import torch
 
 from tarred_datasets import arguments
-from tarred_datasets.audio.featurizer import WaveformFeaturizer
 from tarred_datasets.datasets import label_collation
 from tarred_datasets.datasets.label_collation import Batch
-from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions
+from tarred_datasets.datasets.sidecars import open_speech
+from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions, featurizer_for
 from tarred_datasets.errors import LabelError
 from tarred_datasets.manifest.labels import ASRSpeechLabel, label_name, sort_labels
 from tarred_datasets.reader.arrays import Allocate, columns, direct, further_fields, pad, realise
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths
 
 
@@ -26,7 +26,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
         self,
         *,
         audio_tar_filepaths: Paths | None,
-        manifest_filepath: Paths,
+        manifest_filepath: Paths | None,
         labels: Iterable[Any] | None,
         featurizer: Any,
         shuffle_n: int = 0,
@@ -41,16 +41,16 @@ class _TarredAudioLabelDataset(SpeechDataset):
         max_utts: int = 0,
         **options: Unpack[SpeechOptions],
     ) -> None:
+        shards, manifest = open_speech(audio_tar_filepaths, manifest_filepath, options)
         self.collection = ASRSpeechLabel(
-            manifest_filepath,
+            manifest,
             min_duration=min_duration,
             max_duration=max_duration,
             max_number=max_utts,
             index_by_file_id=True,
-            cache_dir=options.get("cache_dir"),
         )
         ranks = (shuffle_n, shard_strategy, global_rank, world_size)
-        super().__init__(audio_tar_filepaths, self.collection, featurizer, trim, *ranks, **options)
+        super().__init__(shards, self.collection, featurizer, trim, *ranks, **options)
         self.is_regression_task = is_regression_task
         self.load_audio = load_audio
         pieces = [self._pieces(label) for label in self.collection.distinct]
@@ -146,7 +146,7 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
         self,
         *,
         audio_tar_filepaths: Paths | None,
-        manifest_filepath: Paths,
+        manifest_filepath: Paths | None,
         sample_rate: int,
         labels: Iterable[Any] | None = None,
         int_values: bool = False,
@@ -161,7 +161,7 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
             audio_tar_filepaths=audio_tar_filepaths,
             manifest_filepath=manifest_filepath,
             labels=labels,
-            featurizer=WaveformFeaturizer(sample_rate, int_values, augmentor),
+            featurizer=featurizer_for(sample_rate, int_values, augmentor, options),
             trim=trim_silence,
             **options,
         )

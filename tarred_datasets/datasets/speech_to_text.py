@@ -9,15 +9,15 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
-from tarred_datasets.audio.featurizer import WaveformFeaturizer
-from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions
+from tarred_datasets.datasets.sidecars import open_speech
+from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions, featurizer_for
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.lines import ParseFunc
 from tarred_datasets.manifest.transcripts import ASRAudioText, AudioText, Parser
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields, pad, realise
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths
 from tarred_datasets.text.characters import CharParser
 from tarred_datasets.text.normalise import Warn
@@ -41,7 +41,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
     def __init__(
         self,
         audio_tar_filepaths: Paths | None,
-        manifest_filepath: Paths,
+        manifest_filepath: Paths | None,
         parser: Parser,
         sample_rate: int,
         int_values: bool = False,
@@ -64,19 +64,18 @@ class _TarredAudioToTextDataset(SpeechDataset):
         add_misc: bool = False,
         **options: Unpack[SpeechOptions],
     ) -> None:
-        featurizer = WaveformFeaturizer(sample_rate, int_values, augmentor)
+        featurizer = featurizer_for(sample_rate, int_values, augmentor, options)
+        shards, manifest = open_speech(audio_tar_filepaths, manifest_filepath, options, manifest_parse_func)
         self.collection = ASRAudioText(
-            manifest_filepath,
-            manifest_parse_func,
+            manifest,
             parser=parser,
             min_duration=min_duration,
             max_duration=max_duration,
             max_number=max_utts,
             index_by_file_id=True,
-            cache_dir=options.get("cache_dir"),
         )
         ranks = (shuffle_n, shard_strategy, global_rank, world_size)
-        super().__init__(audio_tar_filepaths, self.collection, featurizer, trim, *ranks, **options)
+        super().__init__(shards, self.collection, featurizer, trim, *ranks, **options)
         self.manifest_processor = ManifestProcessor(self.collection, parser)
         self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
         self.return_sample_id = return_sample_id
@@ -159,7 +158,7 @@ class TarredAudioToCharDataset(_TarredAudioToTextDataset):
     def __init__(
         self,
         audio_tar_filepaths: Paths | None,
-        manifest_filepath: Paths,
+        manifest_filepath: Paths | None,
         labels: Iterable[str] | None,
         sample_rate: int,
         int_values: bool = False,
@@ -218,7 +217,7 @@ class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
     def __init__(
         self,
         audio_tar_filepaths: Paths | None,
-        manifest_filepath: Paths,
+        manifest_filepath: Paths | None,
         tokenizer: Any,
         sample_rate: int,
         int_values: bool = False,

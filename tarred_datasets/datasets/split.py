@@ -24,8 +24,8 @@ def random_split(dataset: D, lengths: Iterable[float], seed: int = 0, by: str | 
     """
     if not isinstance(dataset, TarredDataset):
         raise ValueError(f"dataset must be a single dataset (split before mixing), got {type(dataset).__name__}")
-    wanted = _lengths(list(lengths), len(dataset))
-    group = np.arange(len(dataset)) if by is None else _groups(dataset, by)
+    wanted = _lengths(list(lengths), dataset._size)
+    group = np.arange(dataset._size) if by is None else _groups(dataset, by)
     sizes = np.bincount(group)
     if len(sizes) < len(wanted):
         raise ValueError(f"{len(sizes)} distinct value(s) of {by!r} cannot fill {len(wanted)} parts")
@@ -52,7 +52,7 @@ def _lengths(given: list[float], total: int) -> list[int]:
 
 def _groups(dataset: TarredDataset, key: str) -> Ints:
     numbers: dict[str, int] = {}
-    group = np.empty(len(dataset), int)
+    group = np.empty(dataset._size, int)
     for index, record in enumerate(dataset._records()):
         if (value := record[key]) is None:
             raise ManifestError(

@@ -34,7 +34,7 @@ class TextDataset(TarredDataset):
         self._trust = options.pop("trust_pickle", False)
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)  # type: ignore[misc]
         self._strict = self.on_error == "raise"
-        self._metadata = Metadata(metadata_path)
+        self._metadata = Metadata(metadata_path, self._storage)
         self.metadata = self._metadata.content
         if self._metadata.kind not in kinds:
             held = f"packed {self._metadata.kind} data" if self._metadata.kind else "data in NeMo's layout"
@@ -47,7 +47,7 @@ class TextDataset(TarredDataset):
     def tarpath(self) -> list[str]:
         """The tars that this rank reads when it does not shuffle."""
         ranks = max(self.world_size, 1) if self.shard_strategy == "scatter" else 1
-        rows = np.array_split(np.arange(len(self)), ranks)[self.global_rank % ranks]
+        rows = np.array_split(np.arange(self._size), ranks)[self.global_rank % ranks]
         return self.rows.shards_of(rows if self._chosen is None else self._chosen[rows])
 
     def _describe(self) -> object:

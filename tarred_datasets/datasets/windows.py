@@ -17,7 +17,8 @@ from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.planner import window_rows
 from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths
 from tarred_datasets.text.chunks import PICKLE_SUFFIXES, describe_npy, narrowest, read_pickled
 from tarred_datasets.text.store import TOKENS
@@ -51,7 +52,7 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         self.batch_step = arguments.whole("batch_step", batch_step or max_seq_length, 1)
 
         suffixes = (TOKENS,) if self._metadata.kind else (".npy", *PICKLE_SUFFIXES)
-        members = Members(self._metadata.tars(text_tar_filepaths), suffixes, self._cache, self._strict)
+        members = Members(self._metadata.tars(text_tar_filepaths), suffixes, self._storage, self._strict)
         table = members.derive("chunks", [self._strict, self._trust], lambda: self._measure(members)).table
         tokens, types = table["tokens"].to_numpy(), [kind and np.dtype(kind) for kind in table["type"].to_pylist()]
         self._layout = list(zip(table["start"].to_pylist(), types, tokens.tolist(), strict=True))
@@ -121,20 +122,20 @@ class TarredL2RLanguageModelingDataset(TextDataset):
 
     def _measure(self, members: Members) -> pa.Table:
         """Each chunk's start, type (none for a pickle) and tokens (-1 if it cannot be read)."""
-        chunks: list[dict[str, Any]] = []
-        with OpenFiles() as files:
-            for member in (members.open(number, files) for number in range(len(members))):
-                try:
-                    if member.name.lower().endswith(PICKLE_SUFFIXES):
-                        chunks.append({"start": 0, "type": None, "tokens": len(read_pickled(member, self._trust))})
-                    else:
-                        start, dtype, tokens = describe_npy(member)
-                        chunks.append({"start": start, "type": dtype.str, "tokens": tokens})
-                except DecodeError:
-                    if self._strict:
-                        raise
-                    chunks.append({"start": 0, "type": "u1", "tokens": -1})
-        return pa.Table.from_pylist(chunks)
+
+        def measure(number: int, files: OpenFiles) -> dict[str, Any]:
+            member = members.open(number, files)
+            try:
+                if member.name.lower().endswith(PICKLE_SUFFIXES):
+                    return {"start": 0, "type": None, "tokens": len(read_pickled(member, self._trust))}
+                start, dtype, tokens = describe_npy(member)
+            except DecodeError:
+                if self._strict:
+                    raise
+                return {"start": 0, "type": "u1", "tokens": -1}
+            return {"start": start, "type": dtype.str, "tokens": tokens}
+
+        return pa.Table.from_pylist(members.each(measure))
 
     def _count_unused(self, tokens: Array, counts: Array) -> None:
         if not len(self.rows):

@@ -22,6 +22,7 @@ from tarred_datasets.plan.schedule import Schedule, Segment
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State, checksum
 from tarred_datasets.reader.batching import Collation
+from tarred_datasets.reader.prefetch import prefetching
 from tarred_datasets.reader.reader import Reader, Task
 from tarred_datasets.reader.stats import Report, Skipped, Stats
 
@@ -188,7 +189,10 @@ class Loader:
         errors = [0] * len(self._sources.sources)
         steps = len(schedule)
         with contextlib.ExitStack() as resources:
-            for taken, (batch, report) in enumerate(self._read(schedule, resources), 1):
+            results, place = self._read(schedule, resources), 0  # Any workers are forked before threads start.
+            advance = resources.enter_context(prefetching(self._sources, lambda: schedule.batches().draws))
+            for taken, (batch, report) in enumerate(results, 1):
+                advance(place := place + report.draws)
                 self._admit(report, errors)
                 if taken == steps:
                     break

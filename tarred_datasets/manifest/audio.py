@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest import columns
 from tarred_datasets.manifest.lines import ParseFunc, line_numbers, records
-from tarred_datasets.shards.cache import Cache, Stored
-from tarred_datasets.shards.files import find
+from tarred_datasets.shards.cache import Stored
+from tarred_datasets.shards.files import File
 from tarred_datasets.shards.patterns import MANIFESTS, Paths
+from tarred_datasets.shards.storage import Storage, in_threads
 
 PATH_KEYS = ("audio_filename", "audio_filepath", "context")
 DURATION_KEYS = ("duration", "context_duration")
+
+_DOWNLOADS = 16
 
 
 class AudioManifest:
@@ -33,11 +36,15 @@ class AudioManifest:
     with NaN for none. Every other key is a column as written.
     """
 
-    def __init__(self, paths: Paths, cache: Cache, parse_func: ParseFunc | None = None) -> None:
-        self.files = find(paths, MANIFESTS)
-        self._cache = cache if parse_func is None else None  # What a function returns cannot be told from its name.
-        locations = [file.location for file in self.files]
-        self._stored = self.derive("manifest", None, lambda: _build(locations, parse_func))
+    whole_clips = False  # Whether the durations only describe the clips, which are then read to their ends.
+
+    def __init__(self, paths: Paths, storage: Storage, parse_func: ParseFunc | None = None) -> None:
+        self.files = storage.find(paths, MANIFESTS)
+        self._cache = None if parse_func else storage.cache  # What a function returns cannot be told from its name.
+        self._adopt(self.derive("manifest", None, lambda: _build(self.files, parse_func)))
+
+    def _adopt(self, stored: Stored) -> None:
+        self._stored = stored
         pa.default_memory_pool().release_unused()
         self.keys = dict.fromkeys([*self.table.column_names, "file_id"])
         self._line_numbers: dict[int, Sequence[int]] = {}
@@ -78,7 +85,7 @@ class AudioManifest:
         """The file and line number, for a message."""
         file = self._file_of(line)
         if file not in self._line_numbers:  # Once per file: a lost shard asks for thousands of its lines.
-            self._line_numbers[file] = line_numbers(self.files[file].location)
+            self._line_numbers[file] = line_numbers(self.files[file])
         return _place(self.files[file].location, line - self.bounds[file], self._line_numbers[file])
 
     def _file_of(self, line: int) -> int:
@@ -115,6 +122,10 @@ class _Fields(dict[str, columns.Column]):
         return self.setdefault(name, columns.accessor(self._table, name))
 
 
+def as_manifest(given: Paths | AudioManifest, storage: Storage, parse_func: ParseFunc | None = None) -> AudioManifest:
+    return given if isinstance(given, AudioManifest) else AudioManifest(given, storage, parse_func)
+
+
 def file_id(path: str) -> str:
     """The base name without its last extension."""
     base = path[max(path.rfind("/"), path.rfind("\\")) + 1 :]
@@ -136,35 +147,46 @@ def is_set(flag: object) -> bool:
     return bool(flag) and not (isinstance(flag, str) and flag.strip().lower() in ("false", "0"))
 
 
-def _build(paths: Sequence[str], parse_func: ParseFunc | None) -> pa.Table:
-    tables = [_normalise(columns.parse(path, parse_func), path, parse_func) for path in paths]
+def _build(files: Sequence[File], parse_func: ParseFunc | None) -> pa.Table:
+    def parse(file: File) -> pa.Table:
+        return _normalise(columns.parse(file, parse_func), file, parse_func)
+
+    remote = parse_func is None and any(file.origin for file in files)
+    tables = in_threads(parse, files, _DOWNLOADS) if remote else list(map(parse, files))
+    if not any(tables):
+        raise ManifestError(f"{files[0].location} has no lines. Check the path, and how the manifest was written.")
+    return combine(tables)
+
+
+def combine(tables: list[pa.Table]) -> pa.Table:
+    """The files' tables as one, in one chunk. The list is emptied."""
     bounds = list(itertools.accumulate(map(len, tables), initial=0))
-    if not bounds[-1]:
-        raise ManifestError(f"{paths[0]} has no lines. Check the path, and how the manifest was written.")
     table = columns.concatenate(tables)
-    del tables
+    tables.clear()
     for at, name in enumerate(table.column_names):  # One column at a time, so that memory does not double.
         column = table[name].fill_null(math.nan) if name in ("offset", "shard_id") else table[name]
         table = table.set_column(at, name, column.combine_chunks())
     return table.replace_schema_metadata({"bounds": json.dumps(bounds)})
 
 
-def _normalise(table: pa.Table, path: str, parse_func: ParseFunc | None) -> pa.Table:
+def _normalise(table: pa.Table, file: File, parse_func: ParseFunc | None) -> pa.Table:
     if not len(table):
         return pa.table({})
     present = set(table.column_names)
-    fixed = {"audio_filepath": _paths(table, path), "duration": _numbers(table, DURATION_KEYS, path)}
+    fixed = {"audio_filepath": _paths(table, file), "duration": _numbers(table, DURATION_KEYS, file)}
     if np.isnan(fixed["duration"]).any():  # A null duration is allowed and a missing one is not; a column hides which.
-        for line, record in records(path, parse_func):
+        for line, record in records(file, parse_func):
             if not any(key in record for key in DURATION_KEYS):
-                raise ManifestError(f"{path}, line {line} has no 'duration'. Add it in seconds, or as null if unknown.")
-    fixed |= {key: _numbers(table, [key], path) for key in present & {"offset", "shard_id"}}
+                raise ManifestError(
+                    f"{file.location}, line {line} has no 'duration'. Add it in seconds, or as null if unknown."
+                )
+    fixed |= {key: _numbers(table, [key], file) for key in present & {"offset", "shard_id"}}
     if "_skipme" in present:
         fixed["_skipme"] = pa.array(map(is_set, columns.values(table["_skipme"])), pa.bool_())
     return pa.table({name: table[name] for name in table.column_names} | dict(sorted(fixed.items())))
 
 
-def _paths(table: pa.Table, path: str) -> pa.ChunkedArray:
+def _paths(table: pa.Table, file: File) -> pa.ChunkedArray:
     merged = pa.nulls(len(table), pa.large_string())
     for key in PATH_KEYS:
         if key in table.column_names and merged.null_count:
@@ -174,11 +196,11 @@ def _paths(table: pa.Table, path: str) -> pa.ChunkedArray:
                 column = pa.array(names, pa.large_string())
             merged = column if merged.null_count == len(table) else pc.coalesce(merged, column)
     if merged.null_count:
-        _refuse(path, pc.index(merged.is_null(), True).as_py(), "has no 'audio_filepath'. Add the clip's path as text")
+        _refuse(file, pc.index(merged.is_null(), True).as_py(), "has no 'audio_filepath'. Add the clip's path as text")
     return merged
 
 
-def _numbers(table: pa.Table, keys: Sequence[str], path: str) -> NDArray[np.float64]:
+def _numbers(table: pa.Table, keys: Sequence[str], file: File) -> NDArray[np.float64]:
     merged = np.full(len(table), np.nan)
     for key in (key for key in keys if key in table.column_names):
         column = table[key]
@@ -188,13 +210,13 @@ def _numbers(table: pa.Table, keys: Sequence[str], path: str) -> NDArray[np.floa
             found = np.array([-1 if (parsed := number(item)) is None else parsed for item in columns.values(column)])
         for row in np.flatnonzero((found < 0) | np.isinf(found))[:1].tolist():
             value = columns.values(column.slice(row, 1))[0]
-            _refuse(path, row, f"has {key} {value!r}. Write a number of at least 0, with a point for decimals")
+            _refuse(file, row, f"has {key} {value!r}. Write a number of at least 0, with a point for decimals")
         merged = np.where(np.isnan(merged), found, merged)
     return merged
 
 
-def _refuse(path: str, row: int, what: str) -> NoReturn:
-    raise ManifestError(f"{_place(path, row, line_numbers(path))} {what}.")
+def _refuse(file: File, row: int, what: str) -> NoReturn:
+    raise ManifestError(f"{_place(file.location, row, line_numbers(file))} {what}.")
 
 
 def _place(path: str, row: int, numbers: Sequence[int]) -> str:

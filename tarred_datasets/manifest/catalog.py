@@ -12,10 +12,11 @@ from tarred_datasets.manifest.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout
 from tarred_datasets.manifest.matching import Matcher, whole_recording
 from tarred_datasets.manifest.rows import LineRows, LooseFiles
 from tarred_datasets.manifest.selection import Selection
-from tarred_datasets.shards.cache import Cache
-from tarred_datasets.shards.files import Member, OpenFiles, find
+from tarred_datasets.shards.files import File, OpenFiles
 from tarred_datasets.shards.index import index_of, indexes_of
-from tarred_datasets.shards.patterns import SHARDS, Paths
+from tarred_datasets.shards.lists import ShardList, row_picks
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.storage import Storage
 from tarred_datasets.shards.tar import clean_name
 
 _REMEMBERED_SHARDS = 1024
@@ -24,6 +25,7 @@ _REMEMBERED_SHARDS = 1024
 class _Located(NamedTuple):
     """Where one shard's lines are, in manifest order, and what is wrong with those that are nowhere."""
 
+    file: File
     starts: NDArray[np.int64]
     sizes: NDArray[np.int64]
     faults: dict[int, str]
@@ -36,14 +38,14 @@ class Catalog(LineRows):
     With `strict`, any damage to a shard fails all of its rows; without, only the rows that it took away.
     """
 
-    def __init__(self, selection: Selection[Any], shard_paths: Paths, cache: Cache, strict: bool) -> None:
+    def __init__(self, selection: Selection[Any], shard_list: ShardList, storage: Storage, strict: bool) -> None:
         super().__init__(selection)
-        self.shards = list(dict.fromkeys(find(shard_paths, SHARDS)))
-        self._cache = cache
+        self.shards, picks = shard_list
+        self._storage = storage
         self._strict = strict
         self._located: dict[int, _Located] = {}
 
-        layout = Layout(self.manifest, self.shards, cache)
+        layout = Layout(self.manifest, self.shards, storage)
         kept = np.zeros(len(self.manifest), bool)
         kept[selection.lines] = True
         for line in np.flatnonzero(kept & (layout.shard == AMBIGUOUS))[:1].tolist():
@@ -60,6 +62,7 @@ class Catalog(LineRows):
         self._slot_bounds: list[int] = np.searchsorted(shard, np.arange(len(self.shards) + 2, dtype=np.int32)).tolist()
         self._slot_of_row = np.arange(len(shard), dtype=np.int32)[kept & (shard >= 0)]
         self.shard_bounds = np.searchsorted(self._slot_of_row, np.array(self._slot_bounds, np.int32))
+        self.picks = row_picks(picks, self.shard_bounds)
         self._check(layout.by_name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,27 +84,28 @@ class Catalog(LineRows):
                 f"{self.manifest.place(line)} lists {name!r}, which none of the {shard} shards holds. "
                 "Give all of the manifest's shards, or remove the line."
             )
-        starts, sizes, faults, damage = self._located.get(shard) or self._locate(shard)
+        file, starts, sizes, faults, damage = self._located.get(shard) or self._locate(shard, files)
         at = slot - self._slot_bounds[shard]
         if damage and (self._strict or at in faults):
             raise ShardError(damage if self._strict else f"{name!r} is lost: {damage}")
         if at in faults:
             raise ShardError(f"{self.manifest.place(line)} lists {name!r}, {faults[at]}")
-        return Member(files, self.shards[shard], name, starts.item(at), sizes.item(at))
+        return Member(files, file, name, starts.item(at), sizes.item(at))
 
     def _check(self, indexed: bool) -> None:
         """Raise now what is already known to be wrong."""
         self._report()
         first_absent = int(self.shard_bounds[-2])
         if self._strict and indexed and first_absent < len(self):
-            for index in indexes_of(self.shards, self._cache):
+            for index in indexes_of(self.shards, self._storage):
                 if index.damage:
                     raise ShardError(index.damage)
             self.member(first_absent, OpenFiles())
 
-    def _locate(self, shard: int) -> _Located:
+    def _locate(self, shard: int, files: OpenFiles) -> _Located:
         location = self.shards[shard].location
-        index = index_of(self.shards[shard], self._cache)
+        with files.fetching(self.shards[shard]):
+            index = index_of(self.shards[shard], self._storage)
         lines = self._line_of_slot[self._slot_bounds[shard] : self._slot_bounds[shard + 1]]
         paths = list(map(self.manifest.field["audio_filepath"], lines.tolist()))
         faults: dict[int, str] = {}
@@ -110,13 +114,13 @@ class Catalog(LineRows):
             members = _match(paths, index.names, location, faults)
         starts, sizes = (np.array([*column, 0])[members] for column in (index.starts, index.sizes))
         if len(self._located) >= _REMEMBERED_SHARDS:
-            del self._located[next(iter(self._located))]
-        return self._located.setdefault(shard, _Located(starts, sizes, faults, index.damage))
+            self._located.pop(next(iter(self._located.copy())), None)  # Prefetching threads come here too.
+        return self._located.setdefault(shard, _Located(index.file, starts, sizes, faults, index.damage))
 
 
-def open_rows(selection: Selection[Any], shard_paths: Paths | None, cache: Cache, strict: bool) -> LineRows:
+def open_rows(selection: Selection[Any], shard_list: ShardList | None, storage: Storage, strict: bool) -> LineRows:
     """The lines' audio in the given tars or, with None for those, in loose files."""
-    return LooseFiles(selection) if shard_paths is None else Catalog(selection, shard_paths, cache, strict)
+    return LooseFiles(selection) if shard_list is None else Catalog(selection, shard_list, storage, strict)
 
 
 def _match(paths: list[str], names: list[str], location: str, faults: dict[int, str]) -> NDArray[np.int64]:

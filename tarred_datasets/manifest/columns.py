@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from tarred_datasets.manifest.lines import ParseFunc, Record, is_plain, read_utf8, records
+from tarred_datasets.shards.files import File
 
 Column = Callable[[int], Any]
 
@@ -20,13 +21,13 @@ _BLOCK_RECORDS = 50_000
 _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def parse(path: str, parse_func: ParseFunc | None = None) -> pa.Table:
+def parse(file: File, parse_func: ParseFunc | None = None) -> pa.Table:
     """Read one file of JSON lines: with pyarrow if it can, else line by line."""
-    if parse_func is None and (table := _parse_quickly(path)) is not None:
+    if parse_func is None and (table := _parse_quickly(file)) is not None:
         return table
-    stream = (record for _, record in records(path, parse_func))
+    stream = (record for _, record in records(file, parse_func))
     blocks = iter(lambda: list(islice(stream, _BLOCK_RECORDS)), [])
-    return concatenate([_from_records(block) for block in blocks])
+    return concatenate([from_records(block) for block in blocks])
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
@@ -73,12 +74,12 @@ def accessor(table: pa.Table, name: str) -> Column:
     return lambda row: array[row].as_py()
 
 
-def _parse_quickly(path: str) -> pa.Table | None:
-    data = None if is_plain(path) else read_utf8(path)  # A plain file is streamed, which halves the peak of memory.
+def _parse_quickly(file: File) -> pa.Table | None:
+    data = None if is_plain(file) else read_utf8(file)  # A plain file is streamed, which halves the peak of memory.
 
     def read(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(
-            pa.OSFile(path) if data is None else pa.BufferReader(data),
+            pa.OSFile(file.location) if data is None else pa.BufferReader(data),
             pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES),
             pyarrow.json.ParseOptions(explicit_schema=schema),
         )
@@ -103,7 +104,7 @@ def _without_times(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
-def _from_records(block: list[Record]) -> pa.Table:
+def from_records(block: list[Record]) -> pa.Table:
     names = dict.fromkeys(name for record in block for name in record) or {"": None}
     return pa.table({str(name): _from_values([record.get(name) for record in block]) for name in names})
 

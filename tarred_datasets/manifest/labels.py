@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tarred_datasets.errors import ManifestError
-from tarred_datasets.manifest.audio import AudioManifest
+from tarred_datasets.manifest.audio import AudioManifest, as_manifest
 from tarred_datasets.manifest.selection import Selection
-from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards.storage import Storage
 
 LABEL_KEYS = ("command", "target", "label")
 
@@ -33,7 +34,7 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
 
     def __init__(
         self,
-        manifests_files: Paths,
+        manifests_files: Paths | AudioManifest,
         is_regression_task: bool = False,
         *,
         min_duration: float | None = None,
@@ -42,8 +43,9 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
         do_sort_by_duration: bool = False,
         index_by_file_id: bool = False,
         cache_dir: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        manifest = AudioManifest(manifests_files, Cache(cache_dir))
+        manifest = as_manifest(manifests_files, Storage(cache_dir, storage_options))
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         # `distinct[codes[line]]` is a kept line's label, so that each is parsed and checked only once.
         self.codes = np.full(len(manifest), -1, np.int32)

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from tarred_datasets.errors import ShardError
 from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.matching import Matcher
-from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.files import File
 from tarred_datasets.shards.index import index_of, indexes_of
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.urls import PIPE
 
 # In place of a shard's position:
 NOT_GIVEN = -1  # The line's `shard_id` names a tar that is not among ours.
@@ -22,10 +23,13 @@ AMBIGUOUS = -3
 
 _LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
 _SUFFIXES = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$", re.IGNORECASE)
+_TAR_IN_COMMAND = re.compile(r"[^\s'\"]+\.(?:tar|t[gbx]z)\b")
 
 
 def shard_number(location: str) -> int | None:
     """The last number in a tar's base name, without its suffixes."""
+    if location.startswith(PIPE):
+        location = "".join(_TAR_IN_COMMAND.findall(location)[-1:])
     match = _LAST_NUMBER.search(_SUFFIXES.sub("", os.path.basename(location)))
     return int(match[1]) if match else None
 
@@ -33,10 +37,10 @@ def shard_number(location: str) -> int | None:
 class Layout:
     """`shard[line]` is the position of the line's shard, or one of the codes above."""
 
-    def __init__(self, manifest: AudioManifest, shards: Sequence[File], cache: Cache) -> None:
+    def __init__(self, manifest: AudioManifest, shards: Sequence[File], storage: Storage) -> None:
         self._manifest = manifest
         self._shards = shards
-        self._cache = cache
+        self._storage = storage
         self._numbers = [shard_number(shard.location) for shard in shards]
         self._scopes = _scopes(manifest.files, shards)
         shard = self._from_shard_ids()
@@ -48,7 +52,7 @@ class Layout:
     def ambiguity(self, line: int) -> ShardError:
         """The error for a line marked `AMBIGUOUS`."""
         path = self._manifest.field["audio_filepath"](line)
-        holders = [s.location for s in self._shards if Matcher(index_of(s, self._cache).names).candidates(path)]
+        holders = [s.location for s in self._shards if Matcher(index_of(s, self._storage).names).candidates(path)]
         return ShardError(
             f"{self._manifest.place(line)}: {path!r} is ambiguous: it matches members of {' and '.join(holders[:3])}. "
             "Give the line a shard_id or the member's full name, or pack the data again."
@@ -75,7 +79,7 @@ class Layout:
         return None if named[NOT_GIVEN] and not named[:-1].all() else shard
 
     def _from_names(self) -> pa.Table:
-        indexes = indexes_of(self._shards, self._cache)
+        indexes = indexes_of(self._shards, self._storage)
         holder = np.repeat(np.arange(len(indexes)), [len(index.names) for index in indexes]).item
         matcher = Matcher([name for index in indexes for name in index.names])
         del indexes

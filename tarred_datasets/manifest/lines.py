@@ -2,14 +2,16 @@
 
 import array
 import codecs
-import gzip
 import json
 import re
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tarred_datasets.errors import ManifestError
+from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.shards.fetch.compression import plain
+from tarred_datasets.shards.files import File, OpenFiles, describe, peek
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.urls import shown
 
 Record = dict[str, Any]
 ParseFunc = Callable[[str, str], Record | None]
@@ -31,32 +33,38 @@ def encoding_of(head: bytes) -> str | None:
     return next((name for mark, name in _MARKS if head.startswith(mark)), unmarked)
 
 
-def is_plain(path: str) -> bool:
-    """Whether the file starts as JSON lines in UTF-8 do."""
+def is_plain(file: File) -> bool:
+    """Whether the file is local, and starts as JSON lines in UTF-8 do."""
     try:
-        with open(path, "rb") as file:
-            return file.read(2) == b'{"'
-    except OSError:
+        return file.origin is None and peek(file, 0, 2) == b'{"'
+    except ShardError:
         return False
 
 
-def read_utf8(path: str) -> bytes:
-    """Return the file as UTF-8 without a byte-order mark, whether it is gzipped or in UTF-16 or UTF-32."""
+def read_utf8(file: File | str) -> bytes:
+    """Return a file, or a local path, as UTF-8 without a byte-order mark, though it be compressed or in UTF-16."""
+    location = file if isinstance(file, str) else file.location
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-        encoding = encoding_of(data)
-        return data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise ManifestError(f"{path} cannot be read: {error}. Check the file, or save it again as UTF-8.") from error
+        with OpenFiles() as files:
+            member = Member.whole(describe(file) if isinstance(file, str) else file, files)
+            return as_utf8(b"".join(plain(member.pieces(), location)))
+    except ShardError as error:
+        raise ManifestError(str(error)) from None
+    except (OSError, ValueError) as error:
+        raise ManifestError(
+            f"{shown(location)} cannot be read: {shown(error)}. Check the file, or save it again as UTF-8."
+        ) from None
 
 
-def records(path: str, parse_func: ParseFunc | None = None) -> Iterator[tuple[int, Record]]:
+def as_utf8(data: bytes) -> bytes:
+    encoding = encoding_of(data)
+    return data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
+
+
+def records(file: File, parse_func: ParseFunc | None = None) -> Iterator[tuple[int, Record]]:
     """Yield each line's number and object. Malformed lines are gathered and raised together at the end."""
-    faults = []
-    for number, raw in _lines(read_utf8(path)):
+    path, faults = file.location, []
+    for number, raw in _lines(read_utf8(file)):
         try:
             line = raw.decode()
             record = _parse(line) if parse_func is None else _parse_with(parse_func, line, path)
@@ -75,10 +83,10 @@ def records(path: str, parse_func: ParseFunc | None = None) -> Iterator[tuple[in
         )
 
 
-def line_numbers(path: str) -> Sequence[int]:
+def line_numbers(file: File) -> Sequence[int]:
     """The number of each line that holds a record; none if the file has gone. Only messages need them."""
     try:
-        return array.array("q", (number for number, _ in _lines(read_utf8(path))))
+        return array.array("q", (number for number, _ in _lines(read_utf8(file))))
     except ManifestError:
         return ()
 

@@ -16,6 +16,12 @@ AUDIO_EXTENSIONS = frozenset(
 _SEGMENT = re.compile(r"-sub[0-9]+(?=(\.[^./]*)?$)")
 
 
+def is_audio(name: str) -> bool:
+    """Whether a member or file is named as a clip, and is not hidden."""
+    base = name.rpartition("/")[2]
+    return base.rpartition(".")[2].lower() in AUDIO_EXTENSIONS and "." in base and not base.startswith(".")
+
+
 def whole_recording(path: str) -> str:
     """`X.wav` for `X-sub3.wav`, which is how NeMo's converter names a further segment of it."""
     return _SEGMENT.sub("", path, count=1)

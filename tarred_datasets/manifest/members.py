@@ -2,21 +2,36 @@
 
 import bisect
 import hashlib
+import itertools
 import posixpath
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.errors import ShardError
-from tarred_datasets.shards.cache import Cache, Stored
-from tarred_datasets.shards.files import Member, OpenFiles, find
+from tarred_datasets.shards.cache import Stored
+from tarred_datasets.shards.files import File, OpenFiles
 from tarred_datasets.shards.index import indexes_of
-from tarred_datasets.shards.patterns import SHARDS, Paths
+from tarred_datasets.shards.lists import ShardList, row_picks
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.storage import Storage, in_threads
+
+T = TypeVar("T")
+
+_THREADS = 16
+
+
+def report_damage(damage: str, strict: bool, filtered: dict[str, int]) -> None:
+    if damage and strict:
+        raise ShardError(damage)
+    if damage:
+        warnings.warn(f"{damage} Its lost members are left out.", stacklevel=3)
+        filtered["damaged_shards"] = filtered.get("damaged_shards", 0) + 1
 
 
 class Members:
@@ -25,19 +40,17 @@ class Members:
     With `strict`, a damaged tar is an error. Without, its sound members are kept and it is counted in `filtered`.
     """
 
-    def __init__(self, paths: Paths, suffixes: tuple[str, ...], cache: Cache, strict: bool) -> None:
-        self.shards = list(dict.fromkeys(find(paths, SHARDS)))
+    def __init__(self, shard_list: ShardList, suffixes: tuple[str, ...], storage: Storage, strict: bool) -> None:
+        self.shards, self.picks = shard_list
+        self._contents: list[File] = []
         self.filtered: dict[str, int] = {}
-        self._cache = cache
+        self._storage = storage
         self._suffixes = suffixes
         self.names: list[str] = []
         places = []
-        for number, index in enumerate(indexes_of(self.shards, cache)):
-            if index.damage and strict:
-                raise ShardError(index.damage)
-            if index.damage:
-                warnings.warn(f"{index.damage} Its lost members are left out.", stacklevel=2)
-                self.filtered["damaged_shards"] = self.filtered.get("damaged_shards", 0) + 1
+        for number, index in enumerate(indexes_of(self.shards, storage)):
+            report_damage(index.damage, strict, self.filtered)
+            self._contents.append(index.file)
             for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
                 if name.lower().endswith(suffixes) and not posixpath.basename(name).startswith("._"):
                     self.names.append(name)
@@ -54,11 +67,25 @@ class Members:
 
     def open(self, number: int, files: OpenFiles) -> Member:
         item = self.places.item
-        return Member(files, self.shards[item(number, 0)], self.names[number], item(number, 1), item(number, 2))
+        return Member(files, self._contents[item(number, 0)], self.names[number], item(number, 1), item(number, 2))
+
+    def each(self, function: Callable[[int, OpenFiles], T]) -> list[T]:
+        """Apply `function` to every member's number: several at once, if they have to be fetched."""
+
+        def apply(numbers: NDArray[Any]) -> list[T]:
+            results = []
+            with OpenFiles() as files:
+                for number in numbers.tolist():
+                    results.append(function(number, files))
+                    files.confirm()
+            return results
+
+        threads = _THREADS if any(shard.origin for shard in self._contents) else 1
+        return [*itertools.chain(*in_threads(apply, np.array_split(np.arange(len(self)), threads), threads))]
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
         """A table that depends only on these members and `key`, built once."""
-        return self._cache.table(kind, [self.shards, self._suffixes, key], build)
+        return self._storage.cache.table(kind, [self.shards, self._suffixes, key], build)
 
 
 class MemberRows:
@@ -74,6 +101,7 @@ class MemberRows:
         self._firsts: list[int] = firsts.tolist()
         by_shard = firsts[np.searchsorted(members.places[:, 0], np.arange(len(members.shards) + 1))]
         self.shard_bounds: NDArray[np.integer[Any]] = firsts if apart else by_shard
+        self.shards, self.picks = members.shards, row_picks(members.picks, by_shard)
 
     def __len__(self) -> int:
         return self._firsts[-1]

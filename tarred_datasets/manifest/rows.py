@@ -12,7 +12,8 @@ from tarred_datasets.errors import NothingLeft, ShardError
 from tarred_datasets.manifest.audio import Line, file_id
 from tarred_datasets.manifest.digest import digest_lines
 from tarred_datasets.manifest.selection import Selection
-from tarred_datasets.shards.files import File, Member, OpenFiles
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.member import Member
 
 logger = logging.getLogger("tarred_datasets")
 
@@ -25,6 +26,7 @@ class LineRows(ABC):
         self.manifest = selection.manifest
         self.filtered = dict(selection.filtered)
         self.shards: list[File] = []
+        self.picks: list[tuple[int, int, float, bool]] = []
 
     @abstractmethod
     def line(self, row: int) -> int: ...

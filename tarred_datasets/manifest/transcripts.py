@@ -1,15 +1,15 @@
 """Speech-to-text manifests as NeMo presents them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tarred_datasets.errors import ManifestError
-from tarred_datasets.manifest.audio import AudioManifest
+from tarred_datasets.manifest.audio import AudioManifest, as_manifest
 from tarred_datasets.manifest.lines import ParseFunc, read_utf8
 from tarred_datasets.manifest.selection import Selection
-from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards.storage import Storage
 
 Parser = Callable[..., list[int] | None]
 
@@ -35,7 +35,7 @@ class ASRAudioText(Selection[AudioText]):
 
     def __init__(
         self,
-        manifests_files: Paths,
+        manifests_files: Paths | AudioManifest,
         parse_func: ParseFunc | None = None,
         *,
         parser: Parser | None = None,
@@ -45,8 +45,9 @@ class ASRAudioText(Selection[AudioText]):
         do_sort_by_duration: bool = False,
         index_by_file_id: bool = False,
         cache_dir: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        manifest = AudioManifest(manifests_files, Cache(cache_dir), parse_func)
+        manifest = as_manifest(manifests_files, Storage(cache_dir, storage_options), parse_func)
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         self.parser = parser
         self.read_from("text", "lang", None)

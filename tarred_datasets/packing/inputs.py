@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tarred_datasets.audio.decode import measure
+from tarred_datasets.audio.decode import probe
 from tarred_datasets.errors import ManifestError, TarredError
 from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, is_set, number
 from tarred_datasets.manifest.lines import Record, records
-from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.files import OpenFiles, describe
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import MANIFESTS, Paths, expand
 
 
@@ -28,7 +29,7 @@ def read_manifests(manifests: Paths, filtered: Counter[str]) -> list[Clip]:
     clips, faults = [], []
     with OpenFiles() as files:
         for path in expand(manifests, MANIFESTS):
-            for line, record in records(path):
+            for line, record in records(describe(path)):
                 if is_set(record.get("_skipme")):
                     filtered["_skipme"] += 1
                     continue
@@ -49,7 +50,7 @@ def _clip(record: Record, folder: str, files: OpenFiles) -> Clip:
     if not os.path.getsize(source):
         raise ManifestError(f"{written!r} is empty. Replace the file, or remove the line.")
     offset, duration = _seconds(record, ["offset"]), _seconds(record, DURATION_KEYS)
-    duration = duration or measure(Member.of_file(source, files)) - offset
+    duration = duration or probe(Member.of_file(source, files)).seconds - offset
     if duration <= 0:
         raise ManifestError(f"its offset {offset:g} is past the end of {written!r}. Correct the line.")
     kept = {key: value for key, value in record.items() if key not in PATH_KEYS[:2]} | {"duration": duration}

@@ -3,15 +3,19 @@
 import contextlib
 import json
 import tarfile
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from tarred_datasets.errors import ConfigError, ShardError
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.manifest.lines import Record
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards import stored_index
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike
+from tarred_datasets.shards.stored_index import StoredIndex
 from tarred_datasets.shards.tar import BLOCK
+from tarred_datasets.shards.writing import whole_file
 
 _PIECE = 1 << 20
 
@@ -24,21 +28,6 @@ def new_folder(out: PathLike, finished: str) -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with open(partial, "wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ShardError(f"{path} cannot be written: {error.strerror}. Check the space and permissions.") from error
-
-
 def write_lines(path: Path, records: Iterable[Record]) -> None:
     with whole_file(path) as file:
         # As ASCII, which NeMo reads correctly in any locale.
@@ -48,21 +37,41 @@ def write_lines(path: Path, records: Iterable[Record]) -> None:
 class TarWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
+        self._headers: dict[int, bytes] = {}  # The first and the last.
+        self._checksums: list[int] = []
+        self.index = StoredIndex(0, None, [], [], [], [], self._checksums)
 
     @classmethod
     @contextlib.contextmanager
     def to(cls, path: Path) -> Iterator["TarWriter"]:
         with whole_file(path) as file:
-            yield cls(file)
-            file.write(bytes(2 * BLOCK + -(file.tell() + 2 * BLOCK) % tarfile.RECORDSIZE))
+            yield (writer := cls(file))
+            writer._end()
+        with whole_file(Path(stored_index.location_of(str(path)))) as file:
+            file.write(writer.index.to_json())
 
     def add(self, name: str, member: Member) -> None:
         header = tarfile.TarInfo(name)
         header.size = member.size
-        self._file.write(header.tobuf(tarfile.GNU_FORMAT, "utf-8"))
-        for start in range(0, member.size, _PIECE):
-            self._file.write(member.borrow(start, min(_PIECE, member.size - start)).data)
+        blocks, index, checksum = header.tobuf(tarfile.GNU_FORMAT, "utf-8"), self.index, 0
+        self._file.write(blocks)
+        for at in range(0, member.size, _PIECE):
+            piece = member.borrow(at, min(_PIECE, member.size - at)).data
+            checksum = zlib.crc32(piece, checksum)
+            self._file.write(piece)
         self._file.write(bytes(-member.size % BLOCK))
+        start = index.size + len(blocks)
+        self._headers = {start - BLOCK: blocks[-BLOCK:], 0: self._headers.get(0, blocks[:BLOCK])}
+        index.size = start + member.size + -member.size % BLOCK
+        index.names.append(name)
+        index.starts.append(start)
+        index.sizes.append(member.size)
+        self._checksums.append(checksum)
+
+    def _end(self) -> None:
+        index = self.index
+        index.size += self._file.write(bytes(2 * BLOCK + -(index.size + 2 * BLOCK) % tarfile.RECORDSIZE))
+        index.probes = stored_index.probes_of(lambda start, _: self._headers[start], index.size, index.starts)
 
 
 def write_tar(path: Path, members: Iterable[tuple[str, Member]]) -> None:

@@ -17,10 +17,12 @@ from tarred_datasets.manifest.labels import LABEL_KEYS
 from tarred_datasets.manifest.lines import Record
 from tarred_datasets.packing.inputs import Clip, read_manifests
 from tarred_datasets.packing.names import Namer
-from tarred_datasets.packing.output import new_folder, whole_file, write_lines, write_tar
-from tarred_datasets.packing.progress import progress_bar
-from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.packing.output import new_folder, write_lines, write_tar
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards.progress import progress_bar
+from tarred_datasets.shards.writing import whole_file
 
 FORMAT_VERSION = 1
 

@@ -13,11 +13,12 @@ from typing import Any
 from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.packing import token_layouts
-from tarred_datasets.packing.output import new_folder, whole_file
-from tarred_datasets.packing.progress import progress_bar
+from tarred_datasets.packing.output import new_folder
 from tarred_datasets.packing.texts import Texts
 from tarred_datasets.packing.tokenizing import Encoder, Row, tokenize, train
 from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards.progress import progress_bar
+from tarred_datasets.shards.writing import whole_file
 from tarred_datasets.text.metadata import FORMAT_VERSION
 
 _CLEAN_TOKENS = 512

@@ -7,18 +7,18 @@ import json
 import re
 import zlib
 from collections.abc import Iterator
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.manifest.lines import encoding_of
-from tarred_datasets.shards import tar
-from tarred_datasets.shards.files import Member, OpenFiles, find
-from tarred_datasets.shards.patterns import Kind, Paths
-from tarred_datasets.shards.view import MemberView
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.index import index_of
+from tarred_datasets.shards.member import Member, MemberView
+from tarred_datasets.shards.patterns import TAR_SUFFIXES, Kind, Paths
+from tarred_datasets.shards.storage import Storage
 
 _SUFFIXES = tuple(plain + zipped for plain in (".txt", ".tsv", ".jsonl", ".json") for zipped in ("", ".gz"))
-TEXTS = Kind("text file", (*_SUFFIXES, ".tar"), ManifestError)
+TEXTS = Kind("text file", (*_SUFFIXES, *TAR_SUFFIXES), ManifestError)
 _BUFFER = 1 << 16
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _CELL = re.compile(rf"({_QUOTED.pattern}|[^\t]*)\t")
@@ -57,15 +57,16 @@ class Texts(NamedTuple):
 
 
 def _members(paths: Paths, files: OpenFiles) -> Iterator[Member]:
-    for file in find(paths, TEXTS):
-        whole = Member(files, file, "", 0, file.size)
-        if file.location.lower().endswith((".tar.gz", ".tgz")) or whole.read(257, 6) in (b"ustar\0", b"ustar "):
-            index = tar.scan(partial(files.read, file), file.size)
+    storage = Storage()
+    for file in storage.find(paths, TEXTS):
+        whole = Member.whole(file, files)
+        if file.location.lower().endswith(TAR_SUFFIXES) or whole.read(257, 6) in (b"ustar\0", b"ustar "):
+            index = index_of(file, storage)
             if index.damage:
-                raise ShardError(f"{file.location} {index.damage}")
+                raise ShardError(index.damage)
             for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
                 if not name.rpartition("/")[2].startswith("."):
-                    yield Member(files, file, name, start, size)
+                    yield Member(files, index.file, name, start, size)
         else:
             yield whole
 

@@ -15,7 +15,7 @@ from tarred_datasets.packing.output import TarWriter, write_tar
 from tarred_datasets.packing.tokenizing import Row, blocks
 from tarred_datasets.plan.hashing import derive, permutation
 from tarred_datasets.reader.arrays import Array
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.text.chunks import narrowest
 from tarred_datasets.text.store import BORDERS, TOKENS
 

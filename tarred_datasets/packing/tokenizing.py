@@ -10,7 +10,7 @@ from typing import Any
 import sentencepiece
 
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.packing.output import whole_file
+from tarred_datasets.shards.writing import whole_file
 from tarred_datasets.text.huggingface import HuggingFaceTokenizer
 from tarred_datasets.text.metadata import fingerprint
 from tarred_datasets.text.tokenizers import SentencePieceTokenizer

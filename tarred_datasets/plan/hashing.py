@@ -32,6 +32,7 @@ class Use(enum.IntEnum):
     SUBSTITUTE = 11
     SOURCE = 12
     SPLIT = 13
+    PICKS = 14
 
 
 def derive(*parts: int) -> int:

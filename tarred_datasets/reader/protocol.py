@@ -10,7 +10,8 @@ import torch
 
 from tarred_datasets.plan.hashing import Floats, Ints, derive
 from tarred_datasets.reader.arrays import Allocate
-from tarred_datasets.shards.files import Member, OpenFiles
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.member import Member
 
 
 class Rows(Protocol):
@@ -18,6 +19,11 @@ class Rows(Protocol):
 
     shard_bounds: Ints
     """Shard i holds rows `shard_bounds[i]` up to `shard_bounds[i + 1]`."""
+
+    shards: list[File]
+
+    picks: list[tuple[int, int, float, bool]]
+    """If an epoch is a sample of the shards: runs of rows, the part of each to take, and whether with replacement."""
 
     @property
     def filtered(self) -> Mapping[str, int]:

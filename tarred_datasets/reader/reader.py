@@ -72,6 +72,18 @@ class Sources:
         _, source, row = self.resolve(draw)
         return source.plugin.rows.key(row)
 
+    def shard_numbers(self, draws: Ints) -> Ints:
+        """A number for each draw's shard, distinct over all sources."""
+        places, numbers, first = draws % self.rows, np.empty(len(draws), np.int64), 0
+        for start, source in zip(self._starts, self.sources, strict=True):
+            own, bounds = (
+                np.flatnonzero((places >= start) & (places < start + source.size)),
+                source.plugin.rows.shard_bounds,
+            )
+            rows = places[own] - start if source.chosen is None else source.chosen[places[own] - start]
+            numbers[own], first = first + np.searchsorted(bounds, rows, side="right"), first + len(bounds)
+        return numbers
+
     def cost(self, name: str) -> Floats:
         if name == SOURCE_NUMBER:
             return np.repeat(np.arange(len(self.sources), dtype=np.float32), [source.size for source in self.sources])
@@ -113,14 +125,14 @@ class Reader:
     def __init__(self, sources: Sources, collation: Collation | None = None) -> None:
         self._sources = sources
         self._collation = collation or Collation()
-        self._files = OpenFiles()
+        self._files = OpenFiles(remember_losses=any(source.skip_errors for source in sources.sources))
 
     def close(self) -> None:
         self._files.close()
 
     def batch(self, task: Task, allocate: Allocate) -> tuple[Any, Report]:
         if self._collation.takes_unfinished:
-            report = Report()
+            report = Report(len(task.draws))
             try:
                 samples = [self._load(draw, task, report, finish=False) for draw in task.draws]
                 batch = self._collate(samples, task, report, allocate)
@@ -135,7 +147,7 @@ class Reader:
 
     def samples(self, task: Task, substitute: bool) -> tuple[list[Any], Report]:
         """The task's readable samples, finished. With `substitute` there is always at least one."""
-        samples, report = [], Report()
+        samples, report = [], Report(len(task.draws))
         for draw in task.draws:
             try:
                 samples.append(self.sample(draw, task, report))

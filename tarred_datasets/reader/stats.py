@@ -23,6 +23,7 @@ class Skipped(NamedTuple):
 class Report:
     """What happened while one batch was read. It travels with the batch, so only delivered batches count."""
 
+    draws: int = 1
     skipped: list[Skipped] = field(default_factory=list)
     substituted: int = 0
     notices: dict[str, str] = field(default_factory=dict)

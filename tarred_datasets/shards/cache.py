@@ -1,13 +1,17 @@
-"""Tables that are built once, stored as checksummed Arrow files, and mapped by every rank and worker."""
+"""The cache folder. Its tables are built once, stored as checksummed Arrow files, and mapped by every process."""
 
 import contextlib
 import hashlib
 import json
 import os
+import re
+import secrets
+import socket
 import struct
 import warnings
+import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any
@@ -16,10 +20,17 @@ import filelock
 import platformdirs
 import pyarrow as pa
 
+from tarred_datasets import arguments
+from tarred_datasets.shards.fetch.origins import Origin
+from tarred_datasets.shards.fetch.space import Space, remove
 from tarred_datasets.shards.patterns import PathLike
 
 FORMAT_VERSION = 1
 
+_RUN = re.compile(r"run-\w+-\d+-\w+-")
+_OURS = re.compile(
+    rf"\w+/({_RUN.pattern})?[0-9a-f]{{40}}(\.(arrow|shard|lock|partial)|/.*)|tokenizers/[0-9a-f]{{32}}.*"
+)
 _MAGIC = b"TARREDDS"
 _HEADER = struct.Struct("<8sII48x")  # Magic, format version, CRC-32 of the rest; padded to Arrow's alignment.
 
@@ -38,16 +49,34 @@ class Stored:
 
 
 class Cache:
-    """A folder of tables, each named by a hash of all that it was built from."""
+    """A folder of tables and of shards' bytes, each named by a hash of all that it was made from."""
 
-    def __init__(self, folder: PathLike | None = None) -> None:
+    def __init__(self, folder: PathLike | None = None, size: int | str | None = None) -> None:
         chosen = folder or os.environ.get("TARRED_CACHE_DIR") or platformdirs.user_cache_dir("tarred_datasets")
         self.folder = Path(chosen).expanduser().absolute()
+        size = os.environ.get("TARRED_CACHE_SIZE") or None if size is None else size
+        self.space = Space(self.folder / "shards", None if size is None else arguments.size("cache_size", size))
+        self._run = f"run-{_host()}-{os.getpid()}-{secrets.token_hex(6)}-"
+        self._swept = False
+
+    def name(self, key: object, this_run: bool = False) -> str:
+        """A name for JSON that may hold files. What comes from a file that serves one run only does so too."""
+        runs = [self._run] * this_run
+
+        def origin_key(origin: Origin) -> str:
+            runs.extend(_RUN.findall(origin.key))
+            return origin.key
+
+        text = json.dumps([FORMAT_VERSION, key], default=origin_key)
+        if this_run and not self._swept:
+            self._swept = True
+            _remove_runs(self.folder, _has_ended)
+            weakref.finalize(self.space, _end_run, self.folder, self._run, os.getpid())
+        return "".join(runs[:1]) + hashlib.sha256(text.encode()).hexdigest()[:40]
 
     def table(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
         """Return the stored table for `key`. If there is no sound one, a single process builds it as the rest wait."""
-        digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key]).encode()).hexdigest()[:40]
-        path = self.folder / kind / f"{digest}.arrow"
+        path = self.folder / kind / f"{self.name(key)}.arrow"
         if stored := _load_if_sound(path):
             return stored
         with contextlib.ExitStack() as stack:
@@ -67,12 +96,58 @@ class Cache:
                 self._warn(error)
                 return Stored(table)
 
+    def contents(self) -> dict[str, tuple[int, int]]:
+        """The files and their bytes on disk, by kind."""
+        found: dict[str, tuple[int, int]] = {}
+        for kind, path in self._files():
+            with contextlib.suppress(FileNotFoundError):
+                count, used = found.get(kind, (0, 0))
+                found[kind] = count + (path.suffix != ".lock"), used + path.stat().st_blocks * 512
+        return {kind: held for kind, held in sorted(found.items()) if held[0]}
+
+    def clear(self) -> None:
+        """Remove all that is not in use. The folder may hold other things too, and those stay."""
+        for _, path in self._files():
+            remove(path, empty=path.suffix == ".shard")
+        for path in [*self.folder.glob("text/*/"), *self.folder.glob("shards/used")]:
+            with contextlib.suppress(OSError):
+                (path.unlink if path.name == "used" else path.rmdir)()
+
+    def _files(self) -> Iterator[tuple[str, Path]]:
+        for path in (*self.folder.glob("*/*"), *self.folder.glob("text/*/**/*")):
+            if _OURS.fullmatch(name := path.relative_to(self.folder).as_posix()) and path.is_file():
+                yield name.partition("/")[0], path
+
     def _warn(self, error: Exception) -> None:
         warnings.warn(
             f"Cannot write to the cache in {self.folder} ({getattr(error, 'strerror', None) or error}), so every "
             "start builds its indexes again. Point cache_dir or TARRED_CACHE_DIR at a writable folder.",
             stacklevel=1,
         )
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):x}"
+
+
+def _has_ended(name: str) -> bool:
+    _, host, process, _ = name.split("-", 3)
+    try:
+        os.kill(int(process), 0)
+    except (OSError, OverflowError) as error:
+        return host == _host() and not isinstance(error, PermissionError)
+    return False
+
+
+def _end_run(folder: Path, run: str, owner: int) -> None:
+    if os.getpid() == owner:
+        _remove_runs(folder, lambda name: name.startswith(run))
+
+
+def _remove_runs(folder: Path, is_over: Callable[[str], bool]) -> None:
+    for path in folder.glob("*/run-*"):
+        if _RUN.match(path.name) and is_over(path.name):
+            remove(path, empty=path.suffix != ".arrow")
 
 
 def _save(table: pa.Table, path: Path) -> None:

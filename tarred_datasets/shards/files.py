@@ -1,27 +1,47 @@
 """Files as they were when a dataset was built, and byte ranges read from them."""
 
+import contextlib
 import os
 import resource
 import tempfile
+import time
+import warnings
 import weakref
 from collections import OrderedDict
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ShardError
-from tarred_datasets.shards.patterns import Kind, PathLike, Paths, expand
+from tarred_datasets.errors import ConfigError, ShardError
+from tarred_datasets.shards.fetch.entries import Entry
+from tarred_datasets.shards.fetch.origins import Origin, Remote
+from tarred_datasets.shards.fetch.retries import changed
 
 MAX_OPEN_FILES = 256
 
+_PIECE = 1 << 20
+_READ_AHEAD = 8 << 20
+_LOST_FOR = 60.0  # Seconds.
+
 
 class File(NamedTuple):
-    """A location, with the size and version that indexes and catalogs of it are valid for."""
+    """A location, with the size and version that indexes and catalogs of it are valid for.
+
+    One with an `origin` is read through the cache, and its `location` is only for show. A spool's size is -1 until it
+    has been measured, and its version is then a checksum, or 0 if its source has a version of its own.
+    """
 
     location: str
     size: int
     version: int
+    origin: Origin | None = None
+
+    @property
+    def address(self) -> str:
+        """The path, or the URL with any secrets."""
+        return self.origin.url if isinstance(self.origin, Remote) else self.location
 
 
 def describe(path: str) -> File:
@@ -29,9 +49,25 @@ def describe(path: str) -> File:
     return File(path, status.st_size, status.st_mtime_ns)
 
 
-def find(paths: Paths, kind: Kind) -> list[File]:
-    """Expand `paths` and note the present size and version of each file."""
-    return [describe(path) for path in expand(paths, kind)]
+def stream(file: File, start: int = 0, stop: int = -1) -> Generator[bytes, None, None]:
+    """A range of a file, by default all of it. A remote one comes straight from its server."""
+    if isinstance(file.origin, Remote):
+        yield from file.origin.stream(start, stop)
+        return
+    with OpenFiles() as files:
+        file = files.measured(file)
+        stop = file.size if stop < 0 else stop
+        for at in range(start, stop, _PIECE):
+            yield files.read(file, at, min(_PIECE, stop - at))
+        files.confirm()
+
+
+def peek(file: File, start: int, size: int) -> bytes:
+    """Up to `size` bytes, without caching them."""
+    stop = min(start + size, file.size)
+    if isinstance(file.origin, Remote) and stop <= len(file.origin.facts.head):
+        return file.origin.facts.head[start:stop]
+    return b"".join(stream(file, start, stop))
 
 
 def anonymous_file() -> int:
@@ -42,16 +78,25 @@ def anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-class OpenFiles:
-    """A bounded pool of descriptors. Reads name their position, so a fork shares no file offset."""
+def most_open_files() -> int:
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MAX_OPEN_FILES if allowed < 0 else max(2, min(MAX_OPEN_FILES, allowed // 8))
 
-    def __init__(self) -> None:
-        self._descriptors: OrderedDict[File, int] = OrderedDict()
-        self._used: dict[File, int] = {}
-        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._limit = MAX_OPEN_FILES if allowed < 0 else max(2, min(MAX_OPEN_FILES, allowed // 8))
+
+class OpenFiles:
+    """A bounded pool of descriptors. Reads name their position, so a fork shares no file offset.
+
+    A cache entry counts as in use from a read until the next `confirm`. With `remember_losses`, a file that could not
+    be fetched fails at once for a while, so that skipping its samples does not repeat every retry.
+    """
+
+    def __init__(self, remember_losses: bool = False) -> None:
+        self._open: OrderedDict[File, int | Entry] = OrderedDict()
+        self._used: dict[File, int] = {}  # Each file read since `confirm`: its descriptor, or 0 if it has gaps.
+        self._lost: dict[str, tuple[float, str]] | None = {} if remember_losses else None
+        self._limit = most_open_files()
         self._scratch = np.empty(0, np.uint8)
-        weakref.finalize(self, _close_all, self._descriptors)
+        weakref.finalize(self, _close_all, self._open)
 
     def __enter__(self) -> "OpenFiles":
         return self
@@ -62,114 +107,142 @@ class OpenFiles:
     def close(self) -> None:
         """Close every descriptor. A later read opens its file again."""
         self._used.clear()
-        _close_all(self._descriptors)
+        _close_all(self._open)
 
-    def read(self, file: File, start: int, size: int) -> bytes:
-        """Return exactly `size` bytes from `start`."""
+    def measured(self, file: File) -> File:
+        """The file with its size. A spool is filled to find that."""
+        if file.size >= 0:
+            return file
+        self._descriptor(file, 0, 0)
+        entry = self._open[file]
+        assert isinstance(entry, Entry)
+        return file._replace(size=entry.size, version=entry.digest)
+
+    def read(self, file: File, start: int, size: int, ahead: int = 0) -> bytes:
+        """Return exactly `size` bytes from `start`. If they have to be fetched, some up to `ahead` come along."""
         try:
-            data = os.pread(self._used.get(file) or self._open(file), size, start)
+            data = os.pread(self._used.get(file) or self._descriptor(file, start, start + size, ahead), size, start)
         except OSError as error:
             raise _unreadable(file, start, error) from error
         if len(data) == size:
             return data
         return data + self.borrow(file, start + len(data), size - len(data)).tobytes()
 
-    def borrow(self, file: File, start: int, size: int) -> NDArray[np.uint8]:
+    def borrow(self, file: File, start: int, size: int, ahead: int = 0) -> NDArray[np.uint8]:
         """Like `read`, into a buffer that the next `borrow` overwrites: no allocation, and warm in the CPU's cache."""
         if size > len(self._scratch):
             self._scratch = np.empty(size + size // 2, np.uint8)
         buffer, done = self._scratch[:size], 0
         while done < size:
             try:
-                count = os.preadv(self._used.get(file) or self._open(file), [buffer[done:].data], start + done)
+                descriptor = self._used.get(file) or self._descriptor(file, start, start + size, ahead)
+                count = os.preadv(descriptor, [buffer[done:].data], start + done)
             except OSError as error:
                 raise _unreadable(file, start + done, error) from error
             if not count:
-                raise _changed(file)
+                raise changed(file.location)
             done += count
         return buffer
 
     def confirm(self) -> None:
         """Raise if a file read since the last call is no longer the one that was indexed."""
         used, self._used = self._used, {}
-        for file, descriptor in used.items():
-            self._confirm(file, descriptor)
+        handles = [(file, self._open[file]) for file in used if file in self._open]
+        for _, handle in handles:
+            if isinstance(handle, Entry):
+                handle.unpin()
+        for file, handle in handles:
+            if isinstance(handle, int):
+                self._confirm(file, handle)
+            elif isinstance(handle, _Uncached):
+                _close(self._open.pop(file))
 
-    def _open(self, file: File) -> int:
-        descriptor = self._descriptors.get(file)
-        if descriptor is None:
-            if len(self._descriptors) >= self._limit:
-                self.confirm()
-                os.close(self._descriptors.popitem(last=False)[1])
-            descriptor = self._descriptors[file] = os.open(file.location, os.O_RDONLY)
+    @contextlib.contextmanager
+    def fetching(self, file: File) -> Iterator[None]:
+        """Around anything that may have to fetch from `file`."""
+        until, why = (self._lost or {}).get(file.location, (0, ""))
+        if why and time.monotonic() < until:
+            raise ShardError(why)
+        try:
+            yield
+        except ShardError as error:
+            if self._lost is not None:
+                self._lost[file.location] = time.monotonic() + _LOST_FOR, str(error)
+            raise
+
+    def _descriptor(self, file: File, start: int, stop: int, ahead: int = 0) -> int:
+        if file not in self._open and len(self._open) >= self._limit:
+            self.confirm()
+            _close(self._open.popitem(last=False)[1])
+        if file.origin is not None:
+            entry = self._entry(file, file.origin, start, stop, max(stop, min(ahead, start + _READ_AHEAD)))
+            descriptor, self._used[file] = entry.descriptor, entry.descriptor * entry.whole
+        elif isinstance(known := self._open.get(file), int):
+            descriptor = self._used[file] = known
+        else:
+            descriptor = self._open[file] = os.open(file.location, os.O_RDONLY)
             self._confirm(file, descriptor)
-        self._descriptors.move_to_end(file)
-        self._used[file] = descriptor
+            self._used[file] = descriptor
+        self._open.move_to_end(file)
         return descriptor
+
+    def _entry(self, file: File, origin: Origin, start: int, stop: int, ahead: int) -> Entry:
+        entry = self._open.get(file)
+        if isinstance(entry, Entry) and (file in self._used or entry.pin()) and entry.has(start, stop):
+            return entry
+        if entry is not None:  # Afresh, since it may have been evicted.
+            self._used.pop(file, None)
+            _close(self._open.pop(file))
+        with self.fetching(file):
+            try:
+                entry = _filled(origin.open(), origin, start, stop, ahead)
+            except OSError as error:
+                trouble = f"The cache in {origin.space.folder} cannot be written ({error.strerror})"
+                if not isinstance(origin, Remote):
+                    raise ConfigError(  # Not a ShardError, or on_error="skip" would leave out every shard.
+                        f"{trouble}, and {file.location} has to be spooled there. Free some space, or set cache_dir."
+                    ) from None
+                warnings.warn(f"{trouble}, so remote shards are read without it, slowly.", stacklevel=1)
+                entry = _Uncached(anonymous_file(), file.size)
+                entry.refresh()
+                _filled(entry, origin, start, stop, ahead)
+            if file.size >= 0 and (entry.size != file.size or (file.version and entry.digest != file.version)):
+                entry.close()
+                raise changed(file.location)
+        self._open[file] = entry
+        return entry
 
     def _confirm(self, file: File, descriptor: int) -> None:
         status = os.fstat(descriptor)
         if status.st_size != file.size or status.st_mtime_ns != file.version:
-            os.close(self._descriptors.pop(file))
-            raise _changed(file)
+            _close(self._open.pop(file))
+            raise changed(file.location)
 
 
-class _InMemory:
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def read(self, file: File, start: int, size: int) -> bytes:
-        return self._data[start : start + size]
-
-    def borrow(self, file: File, start: int, size: int) -> NDArray[np.uint8]:
-        return np.frombuffer(self._data, np.uint8, size, start)
+class _Uncached(Entry):
+    """An entry in memory, which is dropped at the next `confirm`."""
 
 
-class Member:
-    """A named byte range of a file. Nothing is read until it is asked for."""
-
-    __slots__ = ("file", "files", "name", "size", "start")
-
-    def __init__(self, files: OpenFiles | _InMemory, file: File, name: str, start: int, size: int) -> None:
-        self.files = files
-        self.file = file
-        self.name = name
-        self.start = start
-        self.size = size
-
-    @classmethod
-    def of_file(cls, path: PathLike, files: OpenFiles) -> "Member":
-        """A whole loose file."""
-        try:
-            file = describe(os.fspath(path))
-        except OSError as error:
-            raise ShardError(f"{os.fspath(path)!r} cannot be opened: {error.strerror}. Check the path.") from None
-        return cls(files, file, "", 0, file.size)
-
-    @classmethod
-    def of_bytes(cls, data: bytes, label: str) -> "Member":
-        return cls(_InMemory(data), File(label, len(data), 0), "", 0, len(data))
-
-    def __str__(self) -> str:
-        return f"{self.name!r} in {self.file.location}" if self.name else self.file.location
-
-    def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """Return the member's bytes, or up to `size` of them from `start`."""
-        left = max(self.size - start, 0)
-        return self.files.read(self.file, self.start + start, left if size is None or size > left else size)
-
-    def borrow(self, start: int, size: int) -> NDArray[np.uint8]:
-        """Return `size` bytes from `start`, valid only until the next `borrow` of any member."""
-        return self.files.borrow(self.file, self.start + start, size)
+def _filled(entry: Entry, origin: Origin, start: int, stop: int, ahead: int) -> Entry:
+    try:
+        if not entry.has(start, stop):
+            origin.fill(entry, start, ahead)
+    except BaseException:
+        entry.close()
+        raise
+    return entry
 
 
-def _close_all(descriptors: dict[File, int]) -> None:
-    while descriptors:
-        os.close(descriptors.popitem()[1])
+def _close(handle: int | Entry) -> None:
+    if isinstance(handle, Entry):
+        handle.close()
+    else:
+        os.close(handle)
 
 
-def _changed(file: File) -> ShardError:
-    return ShardError(f"{file.location} has changed since the dataset was built. Build the dataset again.")
+def _close_all(handles: dict[File, int | Entry]) -> None:
+    while handles:
+        _close(handles.popitem()[1])
 
 
 def _unreadable(file: File, start: int, error: OSError) -> ShardError:

@@ -1,35 +1,82 @@
-"""Tar indexes, scanned once and then read from the cache."""
+"""Tar indexes: taken from beside the shard or scanned, once, and then read from the cache."""
 
+import json
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa
 
-from tarred_datasets.shards.cache import Cache
-from tarred_datasets.shards.files import File, OpenFiles
-from tarred_datasets.shards.tar import TarIndex, scan
+from tarred_datasets.shards import stored_index
+from tarred_datasets.shards.fetch.compression import Undecodable, codec_of
+from tarred_datasets.shards.files import File, OpenFiles, peek
+from tarred_datasets.shards.storage import Storage, in_threads
+from tarred_datasets.shards.tar import BLOCK, TarIndex, scan
 
 _THREADS = 8  # A scan mostly waits for the file system.
 
 
-def index_of(shard: File, cache: Cache) -> TarIndex:
-    """Return the members of `shard`. Damage is reported in the result, as a whole sentence."""
-    table = cache.table("index", shard, partial(_scan, shard)).table
-    damage = table.schema.metadata[b"damage"].decode()
+@dataclass
+class Index:
+    """The members' `starts` lie in `file`, which is the shard itself or its spool. `damage` is a whole sentence."""
+
+    file: File
+    names: list[str]
+    starts: list[int]
+    sizes: list[int]
+    damage: str
+
+
+def index_of(shard: File, storage: Storage) -> Index:
+    table = storage.cache.table("index", shard, partial(_build, shard, storage)).table
+    facts = json.loads(table.schema.metadata[b"facts"])
     names, starts, sizes = (column.to_pylist() for column in table.columns)
-    return TarIndex(names, starts, sizes, damage and f"{shard.location} {damage}")
+    return Index(content_of(shard, storage, facts["content"]), names, starts, sizes, facts["damage"])
 
 
-def indexes_of(shards: Sequence[File], cache: Cache) -> list[TarIndex]:
+def indexes_of(shards: Sequence[File], storage: Storage) -> list[Index]:
     """Index many shards at once."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(partial(index_of, cache=cache), shards))
+    return in_threads(partial(index_of, storage=storage), shards, _THREADS)
 
 
-def _scan(shard: File) -> pa.Table:
+def scanned(shard: File, storage: Storage) -> Index:
+    """The index that the shard's own headers give now."""
     with OpenFiles() as files:
-        index = scan(partial(files.read, shard), shard.size)
+        try:
+            file = opened(shard, storage, files)
+        except Undecodable as error:
+            return Index(shard, [], [], [], str(error))
+        index = scan(partial(files.read, file, ahead=file.size), file.size)
         files.confirm()
-    schema = pa.schema({"name": pa.string(), "start": pa.int64(), "size": pa.int64()}, {"damage": index.damage})
+    return Index(file, index.names, index.starts, index.sizes, index.damage and f"{shard.location} {index.damage}")
+
+
+def opened(file: File, storage: Storage, files: OpenFiles) -> File:
+    """The file or, if it is compressed or of unknown size, its spool."""
+    if file.size >= 0 and codec_of(peek(file, 0, BLOCK)):
+        file = storage.decompressed(file)
+    return files.measured(file)
+
+
+def content_note(shard: File, content: File) -> list[int] | None:
+    """JSON from which `content_of` makes `content` again."""
+    return None if content == shard else [content.size, content.version]
+
+
+def content_of(shard: File, storage: Storage, note: list[int] | None) -> File:
+    if note is None:
+        return shard
+    return (shard if shard.size < 0 else storage.decompressed(shard))._replace(size=note[0], version=note[1])
+
+
+def _build(shard: File, storage: Storage) -> pa.Table:
+    index: Index | TarIndex
+    if stored := stored_index.read(shard, storage):
+        index = TarIndex(stored.names, stored.starts, stored.sizes)
+        content = None if stored.content_size is None else [stored.content_size, 0]
+    else:
+        index = scanned(shard, storage)
+        content = content_note(shard, index.file)
+    facts = json.dumps({"damage": index.damage, "content": content})
+    schema = pa.schema({"name": pa.string(), "start": pa.int64(), "size": pa.int64()}, {"facts": facts})
     return pa.table([index.names, index.starts, index.sizes], schema=schema)

@@ -1,17 +1,18 @@
-"""Path patterns to lists of paths. A path that exists as written is never treated as a pattern."""
+"""Patterns to lists of paths, URLs and commands. A path that exists as written is never treated as a pattern."""
 
 import glob
 import itertools
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from braceexpand import braceexpand
 
 from tarred_datasets.errors import ManifestError, ShardError, TarredError
+from tarred_datasets.shards import urls
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable["Paths"]
@@ -22,6 +23,13 @@ _RANGE = r"-?\d+\.\.-?\d+(?:\.\.-?\d+)?|[A-Za-z]\.\.[A-Za-z]"
 _BRACKETED_RANGE = re.compile(rf"[(\[<{{]({_RANGE})[)\]>}}]")
 _BRACKETED_SET = re.compile(r"[(\[<]([^()\[\]<>,]*,[^()\[\]<>]*)[)\]>]")
 _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?\d+)?\}")
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_SEPARATOR = re.compile(rf"\[[0-9A-Fa-f:]+\]|(::|,\s*(?={urls.SCHEME}|{urls.PIPE}))")  # Not in an IPv6 address.
+_CHAINED = re.compile(r"\s*(\w*cache|cached|(zip|tar|libarchive)://.*)")  # What fsspec puts before its own "::".
+
+
+class Exact(str):
+    """A path or URL that comes from a data file. It is never expanded, and never a command."""
 
 
 @dataclass(frozen=True)
@@ -33,25 +41,84 @@ class Kind:
     error: type[TarredError]
 
 
-SHARDS = Kind("shard", (".tar",), ShardError)
+TAR_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", *(f".tar.{z}" for z in ("gz", "bz2", "xz", "zst", "zstd", "lz4")))
+SHARDS = Kind("shard", TAR_SUFFIXES, ShardError)
 MANIFESTS = Kind("manifest", (".json", ".jsonl", ".json.gz", ".jsonl.gz"), ManifestError)
 
 
-def expand(paths: Paths, kind: Kind) -> list[str]:
-    """Return the absolute paths that `paths` names, in order. Every one of them exists."""
+def expand(paths: Paths, kind: Kind, remote_glob: Callable[[str], list[str]] | None = None) -> list[str]:
+    """Return the absolute paths, URLs and commands that `paths` names, in order. Every path exists."""
+    if isinstance(paths, Exact):
+        if not (urls.is_url(paths) or os.path.isfile(paths)):
+            raise kind.error(f"The {kind.noun} {str(paths)!r} does not exist. Restore it, or name the files yourself.")
+        return [str(paths) if urls.is_url(paths) else os.path.abspath(paths)]
     if isinstance(paths, str | os.PathLike):
-        return [os.path.abspath(path) for path in _expand_text(os.path.expanduser(os.fspath(paths)), kind)]
+        text = os.path.expanduser(os.fspath(paths))
+        parts = [text] if os.path.exists(text) else _separate(_substitute(text, kind))
+        return [location for part in parts for location in _expand_part(part, kind, remote_glob)]
     if isinstance(paths, bytes) or not isinstance(paths, Iterable):
         raise ValueError(f"{kind.noun}s must be given as a path, a pattern or a list of them, got {paths!r}")
-    found = [path for item in paths for path in expand(item, kind)]
+    found = [path for item in paths for path in expand(item, kind, remote_glob)]
     if not found:
         raise kind.error(f"The list of {kind.noun}s is empty. Give at least one path or pattern.")
     return found
 
 
+def in_folder(folder: str, paths: Iterable[str], kind: Kind) -> list[str]:
+    """Those of a folder's files that are of this kind and not hidden, in natural order."""
+    names = {path: path.rpartition("/")[2].lower() for path in paths}
+    found = [path for path, name in names.items() if name.endswith(kind.suffixes) and not name.startswith(".")]
+    if not found:
+        raise kind.error(
+            f"The folder {urls.shown(folder)!r} holds no {kind.noun} ({kind.suffixes[0]}). Check the path."
+        )
+    return sorted(found, key=natural_key)
+
+
 def natural_key(text: str) -> tuple[list[int | str], str]:
     """A sort key that puts audio_2 before audio_10."""
     return [int(part) if odd % 2 else part for odd, part in enumerate(re.split(r"([0-9]+)", text))], text
+
+
+def _substitute(text: str, kind: Kind) -> str:
+    def value(match: re.Match[str]) -> str:
+        if (found := os.environ.get(f"WDS_{match[1]}")) is None and urls.PIPE not in text:  # Else it is the shell's.
+            raise kind.error(f"{urls.shown(text)!r} needs the environment variable WDS_{match[1]}. Set it.")
+        return match[0] if found is None else found
+
+    return _VARIABLE.sub(value, text)
+
+
+def _separate(text: str) -> Iterator[str]:
+    start = 0
+    for match in _SEPARATOR.finditer(text):
+        before, after = text[start : match.start()], text[match.end() :]
+        in_query = urls.split_query(before)[1] and urls.is_local(after) and not after.startswith("/")
+        if match[1] and not (match[1] == "::" and (in_query or _CHAINED.fullmatch(before.split("::")[-1]))):
+            yield before.strip()
+            start = match.end()
+    yield text[start:].strip() if start else text
+
+
+def _expand_part(text: str, kind: Kind, remote_glob: Callable[[str], list[str]] | None) -> list[str]:
+    if text.startswith("file://") or urls.is_local(text) or os.path.exists(text):
+        return list(map(os.path.abspath, _expand_text(os.path.expanduser(text.removeprefix("file://")), kind)))
+    base, query = urls.split_query(text)
+    pattern = _BRACKETED_RANGE.sub(r"{\1}", base.replace("_OP_", "{").replace("_CL_", "}"))
+    if text.startswith(urls.PIPE):  # Other brackets are the shell's.
+        return _braces(pattern, text, kind)
+    pattern = _BRACKETED_SET.sub(r"{\1}", pattern)
+    if _NUMBER_RANGE.search(query):
+        return _braces(pattern + query, text, kind)
+    found = []
+    for name in _braces(pattern, text, kind):
+        if "*" not in name or urls.is_http(name) or remote_glob is None:
+            found.append(name + query)
+        elif matches := remote_glob(name):
+            found += sorted(matches, key=natural_key)
+        else:
+            raise kind.error(f"No {kind.noun} matches {urls.shown(name)!r}. Check the URL.")
+    return found
 
 
 def _expand_text(text: str, kind: Kind) -> list[str]:
@@ -60,7 +127,8 @@ def _expand_text(text: str, kind: Kind) -> list[str]:
     folder, rest = _existing_folder(text)
     parts = _split_commas(rest)
     if len(parts) > 1:
-        return [path for part in (folder + parts[0], *parts[1:]) if part.strip() for path in expand(part.strip(), kind)]
+        parts = [os.path.expanduser(part.strip()) for part in (folder + parts[0], *parts[1:]) if part.strip()]
+        return [path for part in parts for path in _expand_text(part, kind)]
 
     ranges = _BRACKETED_RANGE.sub(r"{\1}", rest.replace("_OP_", "{").replace("_CL_", "}"))
     sets, replaced = ranges, 1
@@ -97,6 +165,7 @@ def _existing(folder: str, pattern: str, given: str, kind: Kind) -> list[str]:
 
 
 def _braces(pattern: str, given: str, kind: Kind) -> list[str]:
+    given = urls.shown(given)
     try:
         # braceexpand builds each range in memory, so the size is checked first.
         size = math.prod(abs(int(b) - int(a)) + 1 for a, b in _NUMBER_RANGE.findall(pattern))
@@ -116,10 +185,7 @@ def _glob(name: str) -> list[str]:
 def _literal(path: str, kind: Kind) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    names = [name for name in os.listdir(path) if name.lower().endswith(kind.suffixes) and not name.startswith(".")]
-    if not names:
-        raise kind.error(f"The folder {path!r} holds no {kind.noun} ({', '.join(kind.suffixes)}). Check the path.")
-    return [os.path.join(path, name) for name in sorted(names, key=natural_key)]
+    return in_folder(path, (os.path.join(path, name) for name in os.listdir(path)), kind)
 
 
 def _existing_folder(text: str) -> tuple[str, str]:

@@ -17,7 +17,6 @@ _READ_AHEAD = 3 * BLOCK  # A PAX header, its records and the header that they de
 _SEARCH_CHUNK = 1 << 20
 _REGULAR, _HARD_LINK, _SPARSE, _WITHOUT_DATA = b"0\x007", ord("1"), ord("S"), b"123456"
 _PAX, _GNU_NAME, _GNU_LINK = b"xX", ord("L"), ord("K")
-_COMPRESSED = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 @dataclass
@@ -59,7 +58,7 @@ class _Scanner:
             header = self._bytes(position, BLOCK)
             if header == _ZEROS:
                 position = self._after_end_marker(position)
-            elif _is_sound(header):
+            elif is_header(header):
                 try:
                     following = self._entry(header, position)
                 except ValueError:
@@ -121,7 +120,7 @@ class _Scanner:
             chunk = self._bytes(at, _SEARCH_CHUNK)
             if rest := len(chunk.lstrip(b"\0")):
                 following = (at + len(chunk) - rest) // BLOCK * BLOCK
-                if following >= position + 2 * BLOCK and _is_sound(self._bytes(following, BLOCK)):
+                if following >= position + 2 * BLOCK and is_header(self._bytes(following, BLOCK)):
                     return following
                 return self._after_damage(position)
         return None
@@ -129,16 +128,12 @@ class _Scanner:
     def _after_damage(self, position: int) -> int | None:
         self._extended = {}
         if position == 0:
-            for magic, codec in _COMPRESSED.items():
-                if self._bytes(0, BLOCK).startswith(magic):
-                    self._note(f"is compressed with {codec}. Decompress it first.")
-                    return None
             self._fault("does not start with a tar header", "damaged, empty or not a tar")
         self._fault(f"has a bad header at byte {position}{self._after()}", "damaged")
         for at in range(position + BLOCK, self._size, _SEARCH_CHUNK):
             chunk = self._bytes(at, _SEARCH_CHUNK)
             for block in range(0, len(chunk), BLOCK):
-                if chunk.startswith(b"ustar", block + 257) and _is_sound(chunk[block : block + BLOCK]):
+                if chunk.startswith(b"ustar", block + 257) and is_header(chunk[block : block + BLOCK]):
                     return at + block
         return None
 
@@ -172,7 +167,7 @@ class _Scanner:
         self._index.damage = self._index.damage or damage
 
 
-def _is_sound(header: bytes) -> bool:
+def is_header(header: bytes) -> bool:
     if len(header) < BLOCK:
         return False
     try:

@@ -1,36 +1,57 @@
-"""Members that hold one vector of tokens, as `.npy` or as a pickle."""
+"""Members that hold one array, such as a vector of tokens, as `.npy` or as a pickle."""
 
 import io
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
 
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.reader.arrays import Array
-from tarred_datasets.shards.files import Member
+from tarred_datasets.shards.member import Member
 from tarred_datasets.text.pickles import unpickle
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 
-_MOST_HEADER = 4096
+_MOST_HEADER, _MOST_AXES = 4096, 32
 _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+class Header(NamedTuple):
+    start: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    fortran: bool
+
+
+def read_header(member: Member) -> Header:
+    """The header of a numeric `.npy` member, whose data is all there."""
+    head = io.BytesIO(member.head(_MOST_HEADER))
+    try:
+        shape, fortran, dtype = _HEADER_READERS[npy.read_magic(head)](head)
+    except Exception as error:  # NumPy evaluates the header as a Python literal, which fails in many ways.
+        raise DecodeError(f"{member} is not a sound .npy file ({error!r:.200}). Pack it again.") from None
+    if dtype.kind not in "biufc" or len(shape) > _MOST_AXES or not all(0 <= length < 1 << 48 for length in shape):
+        raise DecodeError(f"{member} holds {dtype} of shape {shape!s:.200}, not an array of numbers. Check the shards.")
+    if head.tell() + math.prod(shape) * dtype.itemsize > member.size or math.prod(filter(None, shape)) > 1 << 48:
+        raise DecodeError(f"{member} has {member.size} bytes, too few for its shape {shape}. Pack it again.")
+    return Header(head.tell(), dtype, tuple(map(int, shape)), fortran)
+
+
+def read_array(member: Member) -> Array:
+    """A numeric `.npy` member as a writable array, in the machine's byte order."""
+    start, dtype, shape, fortran = read_header(member)
+    flat = member.borrow(start, math.prod(shape) * dtype.itemsize).view(dtype)
+    return flat.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), order="C")
 
 
 def describe_npy(member: Member) -> tuple[int, np.dtype[Any], int]:
     """Where the tokens start, their type, and their count."""
-    head = io.BytesIO(member.read(0, _MOST_HEADER))
-    try:
-        shape, _, dtype = _HEADER_READERS[npy.read_magic(head)](head)
-    except Exception as error:  # NumPy evaluates the header as a Python literal, which fails in many ways.
-        raise DecodeError(f"{member} is not a sound .npy file ({error!r:.200}). Pack it again.") from None
-    count = math.prod(shape)
-    if dtype.kind not in "iu" or count != max(shape, default=-1) or min(shape) < 0:
+    start, dtype, shape, _ = read_header(member)
+    if dtype.kind not in "iu" or math.prod(shape) != max(shape, default=-1):
         raise DecodeError(f"{member} holds {dtype} of shape {shape}, not a vector of token IDs. Check the shards.")
-    if head.tell() + count * dtype.itemsize > member.size:
-        raise DecodeError(f"{member} has {member.size} bytes, too few for its {count} tokens. Pack it again.")
-    return head.tell(), dtype, count
+    return start, dtype, math.prod(shape)
 
 
 def read_npy(member: Member) -> Array:

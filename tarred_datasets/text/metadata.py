@@ -10,9 +10,14 @@ from typing import Any
 
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.manifest.lines import read_utf8
-from tarred_datasets.shards.patterns import PathLike, Paths
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.lists import ShardList, find_shards
+from tarred_datasets.shards.patterns import SHARDS, Exact, Kind, PathLike, Paths
+from tarred_datasets.shards.storage import Storage
 
 FORMAT_VERSION = 1
+
+_METADATA = Kind("metadata file", (".json",), ManifestError)
 
 # Stored fingerprints depend on this text.
 _PROBE = (
@@ -24,10 +29,14 @@ _PROBE = (
 class Metadata:
     """`content` is the file's JSON. `kind` is "translation" or "text" for our own format, and None for NeMo's."""
 
-    def __init__(self, path: PathLike) -> None:
-        self.path = os.path.abspath(os.path.expanduser(path))
+    def __init__(self, path: PathLike, storage: Storage) -> None:
+        self._storage = storage
+        self._file, *others = storage.find(path, _METADATA)
+        self.path = self._file.location
+        if others:
+            raise ManifestError(f"{urls.shown(path)} names {1 + len(others)} files. Give the one metadata file.")
         try:
-            self.content: dict[str, Any] = json.loads(read_utf8(self.path))
+            self.content: dict[str, Any] = json.loads(read_utf8(self._file))
             own = self.content.get("tarred_datasets", {})
             self.kind: str | None = own.get("kind")
         except ManifestError:
@@ -39,18 +48,18 @@ class Metadata:
         if self.kind and own.get("format") != FORMAT_VERSION:
             raise ManifestError(f"{self.path} has format {own.get('format')!r}, and this release reads 1. Upgrade it.")
 
-    def tars(self, given: Paths | None) -> Paths:
+    def tars(self, given: Paths | None) -> ShardList:
         """The given tars, or else those that the file lists, each looked for beside it if it is not where it says."""
         if given is not None:
-            return given
-        listed, folder = self.content.get("tar_files"), os.path.dirname(self.path)
-        if not listed or not isinstance(listed, list):
-            raise ManifestError(f"{self.path} lists no 'tar_files'. Name the tars yourself.")
-        beside = [os.path.join(folder, os.path.basename(str(path).replace("\\", "/"))) for path in listed]
-        return [
-            path if not self.kind and os.path.isfile(str(path)) else near
-            for path, near in zip(listed, beside, strict=True)
-        ]
+            return find_shards(given, self._storage)
+        listed, local = self.content.get("tar_files"), self._file.origin is None
+        if not listed or not isinstance(listed, list) or self.path.startswith(urls.PIPE):
+            raise ManifestError(f"{self.path} lists no 'tar_files' that can be found. Name the tars yourself.")
+        folder, found = urls.parent(self._file.address), []
+        for path in map(str, listed):
+            beside = urls.join(folder, os.path.basename(path.replace("\\", "/")))
+            found.append(Exact(os.path.abspath(path) if local and not self.kind and os.path.isfile(path) else beside))
+        return ShardList(list(dict.fromkeys(self._storage.find(found, SHARDS))), [])
 
     def compare(self, key: str, found: int) -> None:
         stated = self.content.get(key)

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.errors import DecodeError
 from tarred_datasets.manifest.members import Members
 from tarred_datasets.reader.arrays import Array
-from tarred_datasets.shards.cache import Cache
-from tarred_datasets.shards.files import Member, OpenFiles
-from tarred_datasets.shards.patterns import Paths
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.lists import ShardList
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.storage import Storage
 from tarred_datasets.text.chunks import describe_npy, read_npy
 
 TOKENS, BORDERS = ".tokens.npy", ".borders.npy"
@@ -22,9 +23,11 @@ TOKENS, BORDERS = ".tokens.npy", ".borders.npy"
 class TokenStore:
     """Chunk i's sequences start and end at `borders(i)`. All borders are gathered into one mapped table."""
 
-    def __init__(self, paths: Paths, cache: Cache, strict: bool) -> None:
-        self.members = Members(paths, (TOKENS,), cache, strict)
-        self._stored = self.members.derive("borders", strict, lambda: self._gather(paths, cache, strict))
+    def __init__(self, shards: ShardList, storage: Storage, strict: bool) -> None:
+        self.members = Members(shards, (TOKENS,), storage, strict)
+        self._stored = self.members.derive(
+            "borders", strict, lambda: self._gather(Members(shards, (BORDERS,), storage, strict), strict)
+        )
         table = self._stored.table
         self._layout = list(zip(table["start"].to_pylist(), map(np.dtype, table["type"].to_pylist()), strict=True))
         self.counts: Array = np.maximum(np.diff(table["borders"].chunk(0).offsets.to_numpy()) - 1, 0)
@@ -48,30 +51,24 @@ class TokenStore:
         start, dtype = self._layout[chunk]
         return np.frombuffer(member.read(start + first * dtype.itemsize, (stop - first) * dtype.itemsize), dtype)
 
-    def _gather(self, paths: Paths, cache: Cache, strict: bool) -> pa.Table:
-        sidecars = Members(paths, (BORDERS,), cache, strict)
+    def _gather(self, sidecars: Members, strict: bool) -> pa.Table:
         numbers = {(sidecars.places.item(n, 0), name.removesuffix(BORDERS)): n for n, name in enumerate(sidecars.names)}
-        starts, types, borders = [], [], []
-        with OpenFiles() as files:
-            for chunk, name in enumerate(self.members.names):
-                member, sidecar = (
-                    self.members.open(chunk, files),
-                    numbers.get((self.members.places.item(chunk, 0), name.removesuffix(TOKENS))),
-                )
-                try:
-                    if sidecar is None:
-                        raise ShardError(f"{member} has no {BORDERS} beside it. Pack the text again.")
-                    (start, dtype, count), own = (
-                        describe_npy(member),
-                        read_npy(sidecars.open(sidecar, files)).astype(np.int64),
-                    )
-                    if len(own) < 2 or own[0] or own[-1] != count or (np.diff(own) <= 0).any():
-                        raise DecodeError(f"{member} does not fit its borders. Pack the text again.")
-                except (ShardError, DecodeError):
-                    if strict:
-                        raise
-                    start, dtype, own = 0, np.dtype("u1"), np.zeros(0, np.int64)
-                starts.append(start)
-                types.append(dtype.str)
-                borders.append(own)
+
+        def describe(chunk: int, files: OpenFiles) -> tuple[int, str, Array]:
+            member = self.members.open(chunk, files)
+            sidecar = numbers.get((self.members.places.item(chunk, 0), member.name.removesuffix(TOKENS)))
+            try:
+                if sidecar is None:
+                    raise DecodeError(f"{member} has no {BORDERS} beside it. Pack the text again.")
+                start, dtype, count = describe_npy(member)
+                borders = read_npy(sidecars.open(sidecar, files)).astype(np.int64)
+                if len(borders) < 2 or borders[0] or borders[-1] != count or (np.diff(borders) <= 0).any():
+                    raise DecodeError(f"{member} does not fit its borders. Pack the text again.")
+            except DecodeError:
+                if strict:
+                    raise
+                return 0, "u1", np.zeros(0, np.int64)
+            return start, dtype.str, borders
+
+        starts, types, borders = zip(*self.members.each(describe), strict=True)
         return pa.table({"start": starts, "type": types, "borders": pa.array(borders, pa.large_list(pa.int64()))})

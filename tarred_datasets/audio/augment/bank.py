@@ -1,6 +1,7 @@
 """Noise and impulse responses, drawn by key from tars or loose files."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,14 +10,29 @@ import numpy as np
 from tarred_datasets.audio.clips import read_clip
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.errors import DecodeError
+from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.catalog import open_rows
 from tarred_datasets.manifest.transcripts import ASRAudioText
 from tarred_datasets.reader.arrays import Array, realise
-from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.lists import find_shards
 from tarred_datasets.shards.patterns import Paths
+from tarred_datasets.shards.storage import Storage
 
 _REMEMBERED = 1 << 17
+
+
+_storage = contextvars.ContextVar[Storage | None]("storage", default=None)
+
+
+@contextlib.contextmanager
+def banks_in(storage: Storage) -> Iterator[None]:
+    """Lend a dataset's cache and storage options to the perturbations that are built for it."""
+    token = _storage.set(storage)
+    try:
+        yield
+    finally:
+        _storage.reset(token)
 
 
 class Bank:
@@ -27,8 +43,10 @@ class Bank:
     ) -> None:
         if not manifest:
             raise ValueError("a manifest path must be given for the clips to add")
-        lines = manifest if isinstance(manifest, ASRAudioText) else ASRAudioText(manifest, min_duration=min_duration)
-        self._rows = open_rows(lines, tars or None, Cache(), strict=True)
+        storage = _storage.get() or Storage()
+        if not isinstance(manifest, ASRAudioText):
+            manifest = ASRAudioText(AudioManifest(manifest, storage), min_duration=min_duration)
+        self._rows = open_rows(manifest, find_shards(tars, storage) if tars else None, storage, strict=True)
         self._measured: dict[tuple[int, int, int], tuple[int, Any]] = {}
 
     def pick(self, rng: np.random.Generator) -> int:

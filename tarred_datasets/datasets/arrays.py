@@ -1,0 +1,126 @@
+"""Pairs of stored arrays, such as embeddings and their targets."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from tarred_datasets import arguments
+from tarred_datasets.datasets.base import Options, TarredDataset
+from tarred_datasets.datasets.samples import choose
+from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.manifest.samples import SampleRows
+from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields, pad
+from tarred_datasets.reader.protocol import Context
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.lists import find_shards
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.patterns import Exact, Paths
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.text.chunks import read_array, read_header
+
+IGNORED = -100
+
+
+class TarredArrayDataset(TarredDataset):
+    """A sample is (input, its length, target, its length). A batch pads inputs with 0 and targets with -100."""
+
+    rows: SampleRows
+
+    def __init__(
+        self,
+        shards: Paths,
+        *,
+        input: str = "input.npy",
+        output: str = "output.npy",
+        shuffle_n: int = 0,
+        shard_strategy: str = "scatter",
+        global_rank: int = 0,
+        world_size: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
+        self._extensions = input.lower(), output.lower()
+        self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self.on_error == "raise")
+
+    @classmethod
+    def from_folder(
+        cls, folder: Paths, prefixes: Sequence[str] = ("train", "val", "test"), **options: Any
+    ) -> list[Self]:
+        """A dataset for each prefix, of the shards whose names start with it. Only the first is shuffled."""
+        shards = _locations(folder, options)
+        parts = [[shard for shard in shards if urls.base_name(shard).startswith(prefix)] for prefix in prefixes]
+        for prefix in (prefix for prefix, part in zip(prefixes, parts, strict=True) if not part):
+            raise ShardError(f"No shard of {urls.shown(folder)} starts with {prefix!r}. Give prefixes that do.")
+        if sum(map(len, parts)) > len({shard for part in parts for shard in part}):
+            raise ValueError(f"prefixes must not overlap, got {prefixes!r}")
+        return cls._each(parts, options)
+
+    @classmethod
+    def k_fold(cls, shards: Paths, folds: int, fold: int, **options: Any) -> list[Self]:
+        """Train, valid and test: the shards are cut into `folds` runs, of which `fold` tests and the next validates."""
+        found, folds = _locations(shards, options), arguments.whole("folds", folds, 3)
+        if len(found) < folds or arguments.whole("fold", fold) >= folds:
+            raise ValueError(f"folds must be at most the {len(found)} shards and above fold, got {folds} and {fold}")
+        runs = [found[len(found) * n // folds : len(found) * (n + 1) // folds] for n in range(folds)]
+        held_out = runs[(fold + 1) % folds], runs[fold]
+        return cls._each([[shard for run in runs if run not in held_out for shard in run], *held_out], options)
+
+    @classmethod
+    def _each(cls, parts: Sequence[list[str]], options: dict[str, Any]) -> list[Self]:
+        held_out: dict[str, Any] = options | {"shuffle_n": 0}
+        return [cls(parts[0], **options), *(cls(part, **held_out) for part in parts[1:])]
+
+    def cost(self, name: str) -> Floats:
+        if name not in ("tokens", "length"):
+            return super().cost(name)
+        return np.asarray(self.rows.derive("lengths", self._extensions, self._measure).table["length"], float)
+
+    def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
+        inputs, targets = (read_array(own) for own in self._pair(row, member))
+        inputs, targets = inputs.reshape(_squeezed(inputs.shape)), targets.reshape(_squeezed(targets.shape))
+        return inputs, None, targets if targets.dtype.kind in "fc" else targets.astype(np.int64), None
+
+    def finish(self, sample: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
+        inputs, targets = torch.from_numpy(sample[0]), torch.from_numpy(sample[2])
+        return inputs, torch.tensor(len(inputs)), targets, torch.tensor(len(targets))
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        inputs, _, targets, _, *further = columns(samples, 4)
+        return *_padded(inputs, 0, allocate), *_padded(targets, IGNORED, allocate), *further_fields(further)
+
+    def _pair(self, row: int, member: Member) -> list[Member]:
+        members = self.rows.members(row, member)
+        return [members[choose(members, [extension], member)] for extension in self._extensions]
+
+    def _measure(self) -> pa.Table:
+        lengths = np.ones(len(self.rows))
+        with OpenFiles() as files:
+            for row in range(len(self.rows)):
+                with contextlib.suppress(DecodeError):  # It is raised or skipped when the row is read.
+                    pair = self._pair(row, self.rows.member(row, files))
+                    lengths[row] = max(_squeezed(read_header(member).shape)[0] for member in pair)
+                files.confirm()
+        return pa.table({"length": lengths})
+
+
+def _locations(shards: Paths, options: dict[str, Any]) -> list[str]:
+    files = find_shards(shards, Storage.of(options)).shards
+    return [file.location if file.size < 0 else Exact(file.address) for file in files]
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or (1,)
+
+
+def _padded(items: Sequence[Any], value: int, allocate: Allocate) -> tuple[torch.Tensor, torch.Tensor]:
+    arrays: list[Array] = [np.asarray(item) for item in items]
+    axes = max(array.ndim for array in arrays)
+    # A sequence of one step has lost its only axis of time along with the leading ones of its mates.
+    arrays = [array[None] if array.ndim < axes else array for array in arrays]
+    return pad(arrays, np.result_type(*{array.dtype for array in arrays}), allocate, value)

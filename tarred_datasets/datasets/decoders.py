@@ -1,0 +1,82 @@
+"""A member to a value, by its extension. Nothing here runs code from the data."""
+
+import importlib
+import io
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tarred_datasets.errors import ConfigError, DecodeError, TarredError
+from tarred_datasets.manifest.lines import as_utf8
+from tarred_datasets.shards.fetch.compression import plain
+from tarred_datasets.shards.member import Member
+from tarred_datasets.text.chunks import read_array
+from tarred_datasets.text.pickles import unpickle
+
+IMAGE_EXTENSIONS = frozenset(("bmp", "gif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp"))
+TEXT_EXTENSIONS = ("txt", "text", "transcript")
+
+_IMAGE_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # Left to guess, Pillow may call Ghostscript.
+
+
+def decompressed(extension: str, member: Member) -> tuple[str, Member]:
+    """The last part of the extension, and the member, once any `.gz` or the like is undone."""
+    *rest, last = extension.split(".")
+    if not rest or last not in ("gz", "bz2", "xz", "zst"):
+        return last, member
+    return rest[-1], Member.of_bytes(b"".join(plain(member.pieces(), str(member))), str(member))
+
+
+def decode(kind: str, member: Member, trust_pickle: bool = False) -> Any:
+    """`kind` is the last part of the extension. An unknown one gives the bytes."""
+    if kind in ("pkl", "pickle", "pyd"):
+        return unpickle(member, trust_pickle)
+    if kind == "npy":
+        return read_array(member)
+    if kind in ("pt", "pth"):
+        return guarded(lambda data: torch.load(io.BytesIO(data), "cpu", weights_only=not trust_pickle), member)
+    return guarded(_image if kind in IMAGE_EXTENSIONS else _DECODERS.get(kind, bytes), member)
+
+
+def guarded(function: Callable[[bytes], Any], member: Member) -> Any:
+    data = member.read()
+    try:
+        return function(data)
+    except TarredError:
+        raise
+    except Exception as error:
+        raise DecodeError(
+            f"{member} cannot be decoded ({type(error).__name__}: {error!s:.300}). Replace it."
+        ) from error
+
+
+def _text(data: bytes) -> str:
+    return as_utf8(data).decode()
+
+
+def _msgpack(data: bytes) -> Any:
+    try:
+        msgpack = importlib.import_module("msgpack")
+    except ImportError:  # Not a DecodeError, or on_error="skip" would leave out every sample.
+        raise ConfigError("Decoding msgpack members needs the msgpack package. Install it.") from None
+    return msgpack.unpackb(data, strict_map_key=False)
+
+
+def _image(data: bytes) -> Any:
+    try:
+        pillow = importlib.import_module("PIL.Image")
+    except ImportError:
+        return data
+    with pillow.open(io.BytesIO(data), formats=_IMAGE_FORMATS) as image:
+        return image.copy()
+
+
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    **dict.fromkeys(TEXT_EXTENSIONS, _text),
+    **dict.fromkeys(("json", "jsn"), lambda data: json.loads(_text(data))),
+    **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), lambda data: int(_text(data))),
+    **dict.fromkeys(("mp", "msg", "msgpack"), _msgpack),
+    "jsonl": lambda data: [json.loads(line) for line in as_utf8(data).splitlines() if line.strip()],
+}

@@ -1,0 +1,120 @@
+"""A manifest made from the shards themselves, where each clip has its transcript or label beside it."""
+
+import json
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from tarred_datasets.audio.decode import probe
+from tarred_datasets.datasets import decoders
+from tarred_datasets.errors import DecodeError, ManifestError
+from tarred_datasets.manifest import columns
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, AudioManifest, combine, is_set
+from tarred_datasets.manifest.lines import ParseFunc, Record
+from tarred_datasets.manifest.matching import is_audio
+from tarred_datasets.manifest.members import report_damage
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.index import Index, index_of
+from tarred_datasets.shards.lists import ShardList, find_shards
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.patterns import Paths
+from tarred_datasets.shards.storage import Storage, in_threads
+
+_ABOUT_THE_SOURCE = (*PATH_KEYS, *DURATION_KEYS, "offset", "shard_id", "text_filepath")
+_TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text")
+_THREADS = 8
+
+
+def open_speech(
+    tars: Paths | None, manifests: Paths | None, options: Mapping[str, Any], parse_func: ParseFunc | None = None
+) -> tuple[ShardList | None, AudioManifest]:
+    """The shards, or None for loose files, and their lines."""
+    storage = Storage.of(options)
+    if manifests is not None:
+        manifest = AudioManifest(manifests, storage, parse_func)
+        return None if tars is None else find_shards(tars, storage), manifest
+    if tars is None:
+        raise ValueError("Give audio_tar_filepaths, manifest_filepath, or both")
+    shards = find_shards(tars, storage)
+    return shards, SidecarManifest(shards.shards, storage, options.get("on_error", "raise") == "raise")
+
+
+class SidecarManifest(AudioManifest):
+    """A line for each audio member. Its `.txt` gives the text, its `.cls` the label, and its `.json` any keys."""
+
+    whole_clips = True
+
+    def __init__(self, shards: list[File], storage: Storage, strict: bool) -> None:
+        self.files, self._cache = shards, storage.cache
+        self._adopt(self.derive("sidecars", strict, lambda: _build(shards, storage, strict)))
+        for damage in json.loads(self.table.schema.metadata[b"damage"]):
+            report_damage(damage, strict, {})
+
+    def place(self, line: int) -> str:
+        return f"{self.field['audio_filepath'](line)!r} in {self.files[self._file_of(line)].location}"
+
+
+def clips_of(index: Index, files: OpenFiles) -> Iterator[tuple[Member, list[Member]]]:
+    """Each audio member, and the members that describe it: those with its stem, or else with its key."""
+    members = {
+        n: Member(files, index.file, n, *place)
+        for n, *place in zip(index.names, index.starts, index.sizes, strict=True)
+    }
+    for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
+        if is_audio(name):
+            folder, base = posixpath.split(name)
+            stems = dict.fromkeys(posixpath.join(folder, own) for own in (base.rpartition(".")[0], base.split(".")[0]))
+            beside = (
+                [
+                    members[key]
+                    for kind in ("json", *decoders.TEXT_EXTENSIONS, "cls")
+                    if (key := f"{stem}.{kind}") in members
+                ]
+                for stem in stems
+            )
+            yield Member(files, index.file, name, start, size), next(filter(None, beside), [])
+
+
+def described_by(sidecars: list[Member]) -> Record:
+    record: Record = {}
+    for member in sidecars:
+        kind = member.name.rpartition(".")[2]
+        value = decoders.decode("txt" if kind == "cls" else kind, member)
+        if kind == "cls":
+            record["label"] = int(value) if value.strip().isdecimal() else value.strip()
+        elif kind != "json":
+            record["text"] = " ".join(value.strip().replace("\r\n", "\n").split("\n"))
+        elif isinstance(value, dict):
+            record |= {key: item for key, item in value.items() if key not in _ABOUT_THE_SOURCE}
+            record |= next(({"text": value[key]} for key in _TEXT_KEYS if value.get(key) is not None), {})
+    return record
+
+
+def _build(shards: list[File], storage: Storage, strict: bool) -> pa.Table:
+    def one(shard: File) -> tuple[pa.Table, str]:
+        index = index_of(shard, storage)
+        report_damage(index.damage * strict, strict, {})
+        with OpenFiles() as files:
+            records = [_record(clip, sidecars, strict) for clip, sidecars in clips_of(index, files)]
+        return columns.from_records(records) if records else pa.table({}), index.damage
+
+    tables, damage = map(list, zip(*in_threads(one, shards, _THREADS), strict=True))
+    if not any(tables):
+        raise ManifestError(f"{shards[0].location} and the other shards hold no audio. Check the paths.")
+    table = combine(tables)
+    return table.replace_schema_metadata(table.schema.metadata | {b"damage": json.dumps(damage)})
+
+
+def _record(clip: Member, sidecars: list[Member], strict: bool) -> Record:
+    try:
+        if not sidecars:
+            raise DecodeError(f"{clip} has no .txt, .json or .cls beside it. Give the dataset's manifest.")
+        record = described_by(sidecars)
+        seconds = probe(clip).seconds
+    except DecodeError:
+        if strict:
+            raise
+        record, seconds = {"_skipme": True}, 0.0
+    return record | {"audio_filepath": clip.name, "duration": seconds, "_skipme": is_set(record.get("_skipme"))}

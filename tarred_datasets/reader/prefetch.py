@@ -1,0 +1,185 @@
+"""Fetches what a pass will read, ahead of it, and keeps each shard in the cache until its last use."""
+
+import contextlib
+import heapq
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from tarred_datasets.errors import TarredError
+from tarred_datasets.plan.hashing import Ints
+from tarred_datasets.reader.reader import Sources
+from tarred_datasets.shards.fetch.entries import Entry
+from tarred_datasets.shards.fetch.retries import Cancelled, background
+from tarred_datasets.shards.files import File, OpenFiles, most_open_files
+
+_THREADS = 8
+_GAP, _REQUEST = 1 << 16, 16 << 20  # Bytes: ranges this close are one, and none is longer than that.
+_LEAST_AHEAD = 8  # Shards.
+_GRACE = 2.0  # Seconds that `close` waits for requests under way.
+
+
+@dataclass
+class _Visit:
+    """The draws of one shard, and the places in the pass of the first and the last."""
+
+    draws: Ints
+    first: int
+    last: int
+    pins: list[tuple[File, Entry]] = field(default_factory=list)
+    over: bool = False
+    failed: bool = False
+
+
+class Prefetcher:
+    """It only ever saves time. Whatever fails here is tried again, and reported, by the reader that needs it."""
+
+    def __init__(self, sources: Sources, draws: Ints) -> None:
+        self._sources = sources
+        self._owner = os.getpid()
+        self._waiting = _visits(sources, draws)[::-1]
+        self._started: list[_Visit] = []
+        self._jobs: list[tuple[int, int, Callable[[], None]]] = []
+        self._numbers = itertools.count()
+        self._changed = threading.Condition()
+        self._cancel = threading.Event()
+        self._fitting = 1  # How many shards the cache has room for, as far as is known.
+        self._measured = False
+        self._place = self._next_change = 0
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
+        self.advance(0)
+        for thread in self._threads:
+            thread.start()
+
+    def advance(self, place: int) -> None:
+        """Note that the draws before `place` have been read."""
+        self._place = place
+        if place >= self._next_change:
+            with self._changed:
+                self._review()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # A fork has none of the threads, and may have their lock held.
+            return
+        with self._changed:
+            self._cancel.set()
+            self._changed.notify_all()
+        deadline = time.monotonic() + _GRACE
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - time.monotonic(), 0))
+        with self._changed:
+            self._release(self._started)
+
+    def _review(self) -> None:
+        self._release([visit for visit in self._started if visit.last < self._place])
+        self._started = [visit for visit in self._started if not visit.over]
+        in_use = sum(visit.first <= self._place for visit in self._started)
+        most = min(in_use + max(in_use, _LEAST_AHEAD), self._fitting if self._measured else _LEAST_AHEAD // 4)
+        while self._waiting and len(self._started) < most_open_files():
+            if len(self._started) >= most and self._waiting[-1].first > self._place:
+                break
+            self._started.append(visit := self._waiting.pop())
+            self._submit(visit, partial(self._locate, visit))
+        changes = [visit.first if visit.first > self._place else visit.last + 1 for visit in self._started]
+        self._next_change = min([*changes, *(visit.first for visit in self._waiting[-1:])], default=1 << 62)
+
+    def _release(self, visits: list[_Visit]) -> None:
+        for visit in visits:
+            visit.over = True
+            while visit.pins:
+                file, entry = visit.pins.pop()
+                entry.close()
+                if file.origin and file.origin.space.exceeded:
+                    file.origin.space.reserve(0)
+
+    def _submit(self, visit: _Visit, job: Callable[[], None]) -> None:
+        with self._changed:
+            heapq.heappush(self._jobs, (visit.first, next(self._numbers), job))
+            self._changed.notify()
+
+    def _work(self) -> None:
+        background.cancel = self._cancel
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs or self._cancel.is_set())
+                if self._cancel.is_set():
+                    return
+                job = heapq.heappop(self._jobs)[2]
+            with contextlib.suppress(TarredError, OSError, Cancelled):
+                job()
+
+    def _locate(self, visit: _Visit) -> None:
+        spans = self._spans(visit)
+        file, start, stop = next(spans, (None, 0, 0))
+        if file is None or file.origin is None:
+            return
+        entry = file.origin.open()
+        with self._changed:
+            visit.pins.append((file, entry))
+            fitting = max(file.origin.space.limit * 7 // 8 // max(file.size, 1), 1)
+            self._fitting, self._measured = min(fitting, self._fitting) if self._measured else fitting, True
+            if visit.over or self._cancel.is_set():
+                return self._release([visit])
+            self._review()
+        if not entry.whole:
+            for piece in _requests([(start, stop), *((start, stop) for _, start, stop in spans)]):
+                self._submit(visit, partial(_fetch, visit, file, *piece))
+        return None
+
+    def _spans(self, visit: _Visit) -> Iterator[tuple[File, int, int]]:
+        with OpenFiles(remember_losses=True) as files:
+            for draw in visit.draws.tolist():
+                _, source, row = self._sources.resolve(draw)
+                with contextlib.suppress(TarredError):
+                    member = source.plugin.rows.member(row, files)
+                    yield member.file, member.start, member.start + member.size
+
+
+@contextlib.contextmanager
+def prefetching(sources: Sources, draws: Callable[[], Ints]) -> Iterator[Callable[[int], None]]:
+    """Yield `Prefetcher.advance`. Plain local tars need none, since the system reads ahead by itself."""
+    shards = (shard for source in sources.sources for shard in source.plugin.rows.shards)
+    if all(shard.origin is None and shard.location.endswith(".tar") for shard in shards):
+        yield lambda place: None
+    else:
+        with contextlib.closing(Prefetcher(sources, draws())) as prefetcher:
+            yield prefetcher.advance
+
+
+def _visits(sources: Sources, draws: Ints) -> list[_Visit]:
+    """In the order of their first draws."""
+    shards = sources.shard_numbers(draws)
+    order = np.argsort(shards, kind="stable")
+    parts = np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
+    return sorted((_Visit(draws[part], int(part[0]), int(part[-1])) for part in parts), key=lambda visit: visit.first)
+
+
+def _requests(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    merged: list[list[int]] = []
+    for start, stop in sorted(set(spans)):
+        if merged and start <= merged[-1][1] + _GAP:
+            merged[-1][1] = max(merged[-1][1], stop)
+        else:
+            merged.append([start, stop])
+    for start, stop in merged:
+        # Cut at whole blocks, so that no two requests wait for each other's lock.
+        cuts = range(start // _REQUEST * _REQUEST + _REQUEST, stop, _REQUEST)
+        yield from itertools.pairwise([start, *cuts, stop])
+
+
+def _fetch(visit: _Visit, file: File, start: int, stop: int) -> None:
+    if file.origin is not None and not (visit.over or visit.failed):
+        with contextlib.closing(file.origin.open()) as entry:
+            try:
+                if not entry.has(start, stop):
+                    file.origin.fill(entry, start, stop)
+            except (TarredError, OSError):
+                visit.failed = True  # The other ranges would only fail in the same slow way.
+                raise

@@ -1,0 +1,138 @@
+"""Many URLs to a folder at once."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import filelock
+from rich.progress import Progress
+
+from tarred_datasets import arguments
+from tarred_datasets.errors import ConfigError, ShardError, TarredError
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.fetch.origins import Remote
+from tarred_datasets.shards.fetch.retries import background
+from tarred_datasets.shards.files import File, stream
+from tarred_datasets.shards.patterns import Kind, PathLike, Paths
+from tarred_datasets.shards.progress import bars
+from tarred_datasets.shards.storage import Storage
+
+_ANY = Kind("file", ("",), ShardError)
+_ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+_LISTED = re.compile(r"^([0-9a-fA-F]+) [ *]?(.+?)\r?$", re.MULTILINE)
+
+
+def download(
+    sources: Paths,
+    out: PathLike,
+    *,
+    checksums: Mapping[str, str] | PathLike | None = None,
+    workers: int = 8,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> list[str]:
+    """Fetch URLs into the folder `out`, and return their paths. Finished files are kept, and partial ones resumed.
+
+    Sizes are always checked. `checksums` maps names to hex digests, or is a file or URL as `sha256sum` writes it.
+    """
+    storage, folder = Storage(storage_options=storage_options), Path(out).expanduser().absolute()
+    locations = list(dict.fromkeys(storage.locations(sources, _ANY)))
+    for location in (location for location in locations if not urls.is_url(location)):
+        raise ValueError(f"sources must be URLs, got {urls.shown(location)!r}")
+    names, digests = _names(locations), _digests(checksums, storage)
+    expected = [digests.get(name) or digests.get(name.rpartition("/")[2]) for name in names]
+    for name in (name for name, digest in zip(names, expected, strict=True) if checksums is not None and not digest):
+        raise ConfigError(f"The checksums have none for {name!r}. Add it.")
+
+    cancel = threading.Event()
+    with bars(progress, of_bytes=True) as shown, ThreadPoolExecutor(arguments.whole("workers", workers, 1)) as pool:
+
+        def fetch(location: str, name: str, digest: str | None) -> str | None:
+            background.cancel = cancel
+            try:
+                _fetch(storage.describe(location), folder / name, digest, shown)
+            except TarredError as error:
+                return str(error)
+            except IsADirectoryError:
+                return f"{urls.shown(location)} is a folder. Add /** for all of its files."
+            except OSError as error:
+                return f"{folder / name} cannot be written: {error.strerror}. Check the space and permissions."
+            return None
+
+        try:
+            faults = [fault for fault in pool.map(fetch, locations, names, expected) if fault]
+        finally:
+            cancel.set()
+            pool.shutdown(cancel_futures=True)
+    if faults:
+        raise ShardError("\n".join([f"{len(faults)} of {len(names)} downloads failed; the rest are done:", *faults]))
+    return [str(folder / name) for name in names]
+
+
+def _names(locations: list[str]) -> list[str]:
+    """Each URL's path below the folder that they all share."""
+    paths = [
+        [p for p in urls.shown(url).partition("://")[2].split("/") if p not in ("", ".", "..")] for url in locations
+    ]
+    columns = zip(*(path[:-1] for path in paths), strict=False)
+    shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
+    names = ["/".join(path[shared:]) for path in paths]
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise ConfigError(f"Several URLs would be saved as {name!r}. Download them to different folders.")
+    return names
+
+
+def _digests(checksums: Mapping[str, str] | PathLike | None, storage: Storage) -> dict[str, str]:
+    if isinstance(checksums, str | os.PathLike):
+        if (listed := storage.read_small(os.path.expanduser(checksums))) is None:
+            raise ConfigError(f"The checksums in {urls.shown(checksums)} cannot be read. Check the path.")
+        checksums = {name: digest for digest, name in _LISTED.findall(listed.decode("utf-8-sig", "replace"))}
+    digests = {name.removeprefix("./"): own.rpartition(":")[2].lower() for name, own in (checksums or {}).items()}
+    for name in (name for name, digest in digests.items() if len(digest) not in _ALGORITHMS):
+        raise ValueError(f"the checksum of {name!r} must be MD5, SHA-1, SHA-256 or SHA-512 in hex")
+    return digests
+
+
+def _fetch(file: File, path: Path, digest: str | None, shown: Progress) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    assert file.origin is not None
+    # Its name holds the object's version, so the bytes of two versions are never joined.
+    partial = path.with_name(f".{path.name}.{file.origin.key[-12:]}.partial")
+    lock = path.with_name(f".{path.name}.lock")
+    with filelock.FileLock(lock):
+        if path.exists():
+            if fault := _mismatch(path, file, digest):
+                raise ShardError(f"{path} exists already, and {fault}. Remove it to download it again.")
+            return
+        for other in path.parent.iterdir():
+            if other != partial and re.fullmatch(rf"\.{re.escape(path.name)}\.\w{{12}}\.partial", other.name):
+                other.unlink()
+        with open(partial, "ab") as out:
+            start = out.tell() if isinstance(file.origin, Remote) else out.truncate(0)
+            task = shown.add_task(ascii(path.name)[1:-1], total=file.size if file.size >= 0 else None, completed=start)
+            with contextlib.closing(stream(file, min(start, max(file.size, 0)), file.size)) as pieces:
+                for piece in pieces:
+                    shown.advance(task, out.write(piece))
+            shown.remove_task(task)
+        if fault := _mismatch(partial, file, digest):
+            partial.unlink()
+            raise ShardError(f"What {file.location} gave {fault}. Check the checksum, and try again.")
+        partial.replace(path)
+
+
+def _mismatch(path: Path, file: File, digest: str | None) -> str | None:
+    if 0 <= file.size != path.stat().st_size:
+        return f"has {path.stat().st_size} bytes where the server has {file.size}"
+    if digest is None:
+        return None
+    with open(path, "rb") as data:
+        found = hashlib.file_digest(data, _ALGORITHMS[len(digest)]).hexdigest()
+    return None if found == digest else f"has the {_ALGORITHMS[len(digest)]} {found}, not {digest}"

@@ -1,0 +1,87 @@
+"""Compressed streams, told by their first bytes."""
+
+import bz2
+import gzip
+import io
+import itertools
+import lzma
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.shards.tar import BLOCK, is_header
+
+LEAST_LIMIT, MOST_RATIO = 1 << 30, 200
+"""A stream may decompress to so many bytes, or to so many times what has been read of it, whichever is more."""
+
+_PIECE = 1 << 20
+_MAGIC = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ\0": "xz",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x50\x2a\x4d\x18": "zstd",  # The skippable frame that pzstd starts with.
+    b"\x04\x22\x4d\x18": "lz4",
+}
+
+
+class Undecodable(ShardError):
+    """The compressed bytes are at fault, not the way to them."""
+
+
+def codec_of(head: bytes) -> str:
+    """The compression of a file that starts so, or "" for none."""
+    codec = next((codec for magic, codec in _MAGIC.items() if head.startswith(magic)), "")
+    return "" if codec and is_header(head[:BLOCK]) else codec
+
+
+def plain(pieces: Iterator[bytes], location: str) -> Iterator[bytes]:
+    """The stream, decompressed if it is compressed."""
+    head = b""
+    while len(head) < BLOCK and (piece := next(pieces, None)) is not None:
+        head += piece
+    pieces = itertools.chain([head], pieces)
+    if not (codec := codec_of(head)):
+        yield from pieces
+        return
+    source, size = _Joined(pieces), 0
+    try:
+        with _open(codec, io.BufferedReader(source, _PIECE)) as stream:
+            while piece := stream.read(_PIECE):
+                if (size := size + len(piece)) > max(LEAST_LIMIT, MOST_RATIO * source.taken):
+                    raise Undecodable(
+                        f"{location} decompresses to more than {LEAST_LIMIT >> 30} GiB and {MOST_RATIO} times its "
+                        "size. If that is right, decompress it yourself."
+                    )
+                yield piece
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+        raise Undecodable(
+            f"{location} is not sound {codec} past byte {size} of its content ({error}). It is damaged or cut; copy "
+            "it again."
+        ) from None
+
+
+def _open(codec: str, file: io.BufferedReader) -> Any:
+    if codec in ("zstd", "lz4"):
+        return pa.CompressedInputStream(file, codec)
+    return {"gzip": gzip, "bzip2": bz2, "xz": lzma}[codec].open(file)
+
+
+class _Joined(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = filter(None, pieces)
+        self._rest = memoryview(b"")
+        self.taken = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        self.taken += count
+        return count

@@ -1,0 +1,95 @@
+"""How a cache entry is filled: by ranges from a server, or all at once from a stream."""
+
+import contextlib
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.shards.fetch.compression import plain
+from tarred_datasets.shards.fetch.entries import Entry
+from tarred_datasets.shards.fetch.retries import Client, Facts, pause
+from tarred_datasets.shards.fetch.space import Space
+
+MOST_SPOOLED = 1 << 40
+
+_RESERVED = 4 << 20
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Origin(ABC):
+    """`key` names the entry. It is a hash, so it shows no secret."""
+
+    entry_size = -1
+
+    def __init__(self, key: str, space: Space) -> None:
+        self.key = key
+        self.space = space
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Origin) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def open(self) -> Entry:
+        return self.space.open(self.key, self.entry_size)
+
+    def fill(self, entry: Entry, start: int, stop: int) -> None:
+        """See that the entry has a range. An `OSError` means that the cache cannot be written."""
+        try:
+            self._fill(entry, start, stop)
+        except OSError as error:
+            if error.errno not in _FULL:
+                raise
+            self.space.evict(0)
+            self._fill(entry, start, stop)
+
+    @abstractmethod
+    def _fill(self, entry: Entry, start: int, stop: int) -> None: ...
+
+
+class Remote(Origin):
+    def __init__(self, key: str, space: Space, client: Client, url: str, facts: Facts) -> None:
+        super().__init__(key, space)
+        self.client = client
+        self.url = url
+        self.facts = facts
+        self.entry_size = facts.size
+
+    def stream(self, start: int = 0, stop: int = -1) -> Generator[bytes, None, None]:
+        """Bytes straight from the server."""
+        return self.client.stream(self.url, self.facts, start, stop)
+
+    def _fill(self, entry: Entry, start: int, stop: int) -> None:
+        wanted = (start, stop) if self.facts.ranges else (0, entry.size)
+        with contextlib.closing(entry.gaps(*wanted)) as gaps:
+            for first, end in gaps:
+                self.space.reserve(end - first)
+                with contextlib.closing(self.stream(first, end)) as pieces:
+                    entry.write(first, pieces)
+
+
+class Spool(Origin):
+    """What `source` yields, decompressed if it is compressed."""
+
+    def __init__(self, key: str, space: Space, location: str, source: Callable[[], Generator[bytes, None, None]]):
+        super().__init__(key, space)
+        self._location = location
+        self._source = source
+
+    def _fill(self, entry: Entry, start: int, stop: int) -> None:
+        with contextlib.closing(self._source()) as pieces:
+            entry.spool(self._counted(plain(pieces, self._location)))
+
+    def _counted(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
+        size, reserved = 0, 0
+        for piece in pieces:
+            pause()
+            if (size := size + len(piece)) > MOST_SPOOLED:
+                raise ShardError(f"{self._location} gives more than {MOST_SPOOLED >> 40} TiB. Check that it ends.")
+            if size > reserved:
+                more = size - reserved + min(size // 8, _RESERVED)
+                self.space.reserve(more)
+                reserved += more
+            yield piece

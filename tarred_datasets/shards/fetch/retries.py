@@ -1,0 +1,109 @@
+"""What every remote client shares: its facts about an object, and retries from the byte that failed."""
+
+import random
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from tarred_datasets import arguments
+from tarred_datasets.errors import ShardError
+from tarred_datasets.shards.urls import shown
+
+T = TypeVar("T")
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+
+
+class Transient(Exception):
+    """A failure that another try may get past."""
+
+
+class Cancelled(BaseException):
+    """Ends a background fetch that is no longer wanted."""
+
+
+class _Background(threading.local):
+    def __init__(self) -> None:
+        self.cancel = threading.Event()  # A background thread puts its owner's here.
+
+
+background = _Background()
+
+
+def pause(seconds: float = 0) -> None:
+    if background.cancel.wait(seconds):
+        raise Cancelled
+
+
+class Facts(NamedTuple):
+    """`size` is -1 and `version` empty if the server does not say. `head` is the first bytes, if they came along."""
+
+    size: int
+    version: str
+    ranges: bool = True
+    head: bytes = b""
+
+
+class Client(ABC):
+    """Takes `timeout` and `retries` from the storage options, and leaves the rest to its protocol."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self.options = dict(options)
+        self.timeout = arguments.positive("storage_options' timeout", self.options.pop("timeout", 60))
+        self.retries = arguments.whole("storage_options' retries", self.options.pop("retries", 7))
+
+    @abstractmethod
+    def _describe(self, url: str) -> Facts: ...
+
+    @abstractmethod
+    def _pieces(self, url: str, facts: Facts | None, start: int, stop: int) -> Iterator[bytes]: ...
+
+    def describe(self, url: str) -> Facts:
+        return self.insist(url, lambda: self._describe(url))
+
+    def insist(self, url: str, action: Callable[[], T]) -> T:
+        failures = 0
+        while True:
+            try:
+                return action()
+            except Transient as error:
+                self._back_off(url, "", failures := failures + 1, error)
+
+    def stream(self, url: str, facts: Facts | None, start: int = 0, stop: int = -1) -> Generator[bytes, None, None]:
+        """The bytes from `start` up to `stop`, or to the end for -1, of the object that `facts` describes."""
+        failures = 0
+        while start != stop:
+            try:
+                for piece in self._pieces(url, facts, start, stop):
+                    start, failures = start + len(piece), 0
+                    yield piece
+                    pause()
+                return
+            except Transient as error:
+                self._back_off(url, f" at byte {start}", failures := failures + 1, error)
+
+    def _back_off(self, url: str, place: str, failures: int, error: Transient) -> None:
+        if failures > self.retries:
+            raise ShardError(
+                f"{shown(url)} cannot be reached{place} after {failures} tries: {shown(error)}. Check the server, or "
+                "raise retries or timeout in storage_options."
+            ) from None
+        # The system's generator, since the global one belongs to the training run.
+        pause(min(_FIRST_WAIT * 2 ** min(failures - 1, 16), _LONGEST_WAIT) * random.SystemRandom().uniform(0.5, 1))
+
+
+class Refused(ShardError):
+    """The server's answer is final: the object is absent, or forbidden."""
+
+
+def absent(url: str) -> Refused:
+    return Refused(f"{shown(url)} does not exist (404). Check the URL; both ends of a range count.")
+
+
+def forbidden(url: str, why: object) -> Refused:
+    return Refused(f"{shown(url)} is refused ({shown(why)}). Check the credentials, and that no signature has expired.")
+
+
+def changed(location: str) -> ShardError:
+    return ShardError(f"{shown(location)} has changed since the dataset was built. Build the dataset again.")

@@ -1,0 +1,99 @@
+"""The shards of a dataset, from patterns or from WebDataset's YAML of several sources."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import yaml
+
+from tarred_datasets import arguments
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.shards.files import File
+from tarred_datasets.shards.patterns import SHARDS, Paths
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.urls import is_local, shown
+
+_TOP_KEYS = ("prefix", "datasets", "buckets")
+_SOURCE_KEYS = ("name", "buckets", "shards", "choose", "perepoch", "resample")
+
+
+class Pick(NamedTuple):
+    """An epoch takes `taken` of the shards from `first` up to `stop`."""
+
+    first: int
+    stop: int
+    taken: int
+    replace: bool
+
+
+class ShardList(NamedTuple):
+    """Distinct shards. There are `picks` only if an epoch is not simply all of them."""
+
+    shards: list[File]
+    picks: list[Pick]
+
+
+def row_picks(picks: Sequence[Pick], bounds: Any) -> list[tuple[int, int, float, bool]]:
+    """The picks as (first row, end, the part of them that an epoch takes, replacement), given each shard's rows."""
+    return [(int(bounds[p.first]), int(bounds[p.stop]), p.taken / (p.stop - p.first), p.replace) for p in picks]
+
+
+def find_shards(paths: Paths, storage: Storage) -> ShardList:
+    if isinstance(paths, list) and len(paths) == 1:
+        paths = paths[0]
+    path = os.path.expanduser(paths) if isinstance(paths, str | os.PathLike) else ""
+    if not (path.lower().endswith((".yaml", ".yml")) and is_local(path)):
+        return ShardList(list(dict.fromkeys(storage.find(paths, SHARDS))), [])
+    try:
+        with open(path, "rb") as file:
+            return _from_sources(yaml.safe_load(file), os.path.dirname(path), storage)
+    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        # YAML's message quotes the line, which may hold a signed URL, and may cut it anywhere.
+        what = f"line {mark.line + 1} is not YAML" if (mark := getattr(error, "problem_mark", None)) else shown(error)
+        raise ConfigError(f"{path} is not a usable list of shards: {what.rstrip('.')}.") from None
+
+
+def _from_sources(top: Any, folder: str, storage: Storage) -> ShardList:
+    _check(top, _TOP_KEYS, "datasets")
+    shards: dict[File, None] = {}
+    picks = []
+    for number, source in enumerate(top["datasets"], 1):
+        _check(source, _SOURCE_KEYS, "shards")
+        name, buckets = source.get("name", f"source {number}"), _listed(source.get("buckets", top.get("buckets")))
+        if len(buckets) > 1:
+            raise ValueError(f"{name} has {len(buckets)} buckets; give it one")
+        patterns = [(top.get("prefix") or "") + posixpath.join(*buckets, own) for own in _listed(source["shards"])]
+        own = dict.fromkeys(storage.find([_beside(folder, pattern) for pattern in patterns], SHARDS))
+        if repeated := own.keys() & shards.keys():
+            raise ValueError(f"{name} names {repeated.pop().location} again; use resample to weigh a source")
+        choose, resample = _count(source.get("choose", source.get("perepoch"))), _count(source.get("resample"))
+        if (choose and resample) or choose > len(own):
+            raise ValueError(f"{name} must have either resample, or a choose of at most its {len(own)} shards")
+        picks.append(Pick(len(shards), len(shards) + len(own), resample or choose or len(own), bool(resample)))
+        shards |= own
+    return ShardList(list(shards), picks if any(p.replace or p.taken < p.stop - p.first for p in picks) else [])
+
+
+def _check(mapping: Any, known: tuple[str, ...], needed: str) -> None:
+    for key in mapping if isinstance(mapping, dict) else ():
+        if key not in known:
+            raise ValueError(f"{key!r} is not a known key. {arguments.nearest(key, known)}")
+    if not isinstance(mapping, dict) or not mapping.get(needed):
+        raise ValueError(f"the key {needed!r} is missing")
+
+
+def _listed(value: Any) -> list[str]:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _count(value: Any) -> int:
+    return 0 if value in (None, -1) else arguments.whole("choose or resample", value)
+
+
+def _beside(folder: str, pattern: str) -> str:
+    """A relative pattern is taken from the working folder if it starts with something there, else from the list's."""
+    first = pattern.partition("/")[0]
+    if not is_local(pattern) or pattern.startswith(("/", "~", "$")) or os.path.exists(first):
+        return pattern
+    return os.path.join(folder, pattern)

@@ -1,0 +1,106 @@
+"""One dataset's way to its files: finding them, wherever they are, and the cache that serves them."""
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.cache import Cache
+from tarred_datasets.shards.fetch import pipes
+from tarred_datasets.shards.fetch.http import Http
+from tarred_datasets.shards.fetch.origins import Remote, Spool
+from tarred_datasets.shards.fetch.retries import Client, Refused
+from tarred_datasets.shards.fetch.stores import Store
+from tarred_datasets.shards.files import File, describe, stream
+from tarred_datasets.shards.patterns import Kind, PathLike, Paths, expand, in_folder
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_REQUESTS = 32
+
+
+class Storage:
+    def __init__(
+        self,
+        cache_dir: PathLike | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_size: int | str | None = None,
+    ) -> None:
+        if not isinstance(storage_options, Mapping | None):
+            raise ValueError(f"storage_options must be a dict, got a {type(storage_options).__name__}")
+        self.cache = Cache(cache_dir, cache_size)
+        self._http = Http(storage_options or {})
+        self.store = Store({key: value for key, value in (storage_options or {}).items() if key != "headers"})
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Storage":
+        """The storage that a dataset's keyword arguments ask for."""
+        return cls(options.get("cache_dir"), options.get("storage_options"), options.get("cache_size"))
+
+    def client(self, url: str) -> Client:
+        return self._http if urls.is_http(url) else self.store
+
+    def locations(self, paths: Paths, kind: Kind) -> list[str]:
+        """Expand `paths`. Local ones exist; a URL may still be a folder, or nothing."""
+        return expand(paths, kind, self.store.list)
+
+    def find(self, paths: Paths, kind: Kind) -> list[File]:
+        """Expand `paths`, and note the present size and version of each file."""
+        locations = self.locations(paths, kind)
+        if all(map(urls.is_local, locations)):
+            return list(map(describe, locations))
+        return [file for files in in_threads(partial(self._files_at, kind), locations, _REQUESTS) for file in files]
+
+    def describe(self, location: str) -> File:
+        if urls.is_local(location):
+            return describe(location)
+        shown, space = urls.shown(location), self.cache.space
+        if location.startswith(urls.PIPE):
+            source = partial(pipes.run, location, self._http.timeout * (self._http.retries + 1))
+            return File(shown, -1, 0, Spool(self.cache.name(location, this_run=True), space, shown, source))
+        client = self.client(location)
+        facts = client.describe(location)
+        endpoint = [self.store.options.get("endpoint_url"), os.environ.get("AWS_ENDPOINT_URL")]
+        identity = [urls.unsigned(location), facts.size, facts.version, None if client is self._http else endpoint]
+        # Without a version there is no telling whether a later run meets the same bytes.
+        remote = Remote(self.cache.name(identity, this_run=not facts.version), space, client, location, facts)
+        return File(shown, facts.size, 0, remote if facts.size >= 0 else Spool(remote.key, space, shown, remote.stream))
+
+    def decompressed(self, file: File, size: int = -1) -> File:
+        """The content of a compressed file."""
+        source: Callable[[], Generator[bytes, None, None]] = partial(stream, file)
+        spool = Spool(self.cache.name(["decompressed", file]), self.cache.space, file.location, source)
+        return File(file.location, size, 0, spool)
+
+    def read_small(self, location: str) -> bytes | None:
+        """A whole file without caching it, or None if it is not there."""
+        try:
+            if urls.is_url(location):
+                return b"".join(self.client(location).stream(location, None))
+            with open(location, "rb") as file:
+                return file.read()
+        except (Refused, OSError):
+            return None
+
+    def _files_at(self, kind: Kind, location: str) -> list[File]:
+        try:
+            try:
+                return [self.describe(location)]
+            except IsADirectoryError:
+                names = in_folder(location, self.store.list(urls.join(location, "*")), kind)
+                return in_threads(self.describe, names, _REQUESTS)
+        except ShardError as error:
+            raise kind.error(str(error)) from None
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    """`map`, for work that mostly waits. The first error ends what has not begun."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,76 @@
+"""The index that lies beside a shard, as `tarred_index/NAME.json`, so that nobody has to scan it."""
+
+import contextlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.fetch.origins import Remote
+from tarred_datasets.shards.files import File, peek
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.tar import BLOCK
+
+FORMAT_VERSION = 1
+FOLDER = "tarred_index"
+
+
+@dataclass
+class StoredIndex:
+    """`size` is the shard's, and `content_size` what it decompresses to, if it is compressed.
+
+    `probes` are the start and CRC-32 of a few blocks, which tell this shard from another of its size. `checksums` has
+    each member's CRC-32, if they were taken.
+    """
+
+    size: int
+    content_size: int | None
+    probes: list[list[int]]
+    names: list[str]
+    starts: list[int]
+    sizes: list[int]
+    checksums: list[int] | None
+
+    def to_json(self) -> bytes:
+        return json.dumps({"format": FORMAT_VERSION} | asdict(self), separators=(",", ":")).encode()
+
+    def _is_sound(self) -> bool:
+        end = self.size if self.content_size is None else self.content_size
+        members = zip(self.names, self.starts, self.sizes, self.checksums or self.sizes, strict=True)
+        return all(
+            type(name) is str and type(start) is type(size) is int and 0 <= start <= start + size <= end < 1 << 62
+            for name, start, size, _ in members
+        ) and all(type(start) is int and 0 <= start <= self.size for start, _ in self.probes)
+
+
+def location_of(shard: str) -> str:
+    return urls.join(urls.parent(shard), f"{FOLDER}/{urls.base_name(shard)}.json")
+
+
+def probes_of(read: Callable[[int, int], bytes], size: int, starts: Sequence[int] | None) -> list[list[int]]:
+    """The first block, and the last member's header; without `starts`, for a compressed shard, its last block."""
+    places = sorted({0, max((max(starts) if starts else size) - BLOCK, 0)})
+    return [[place, zlib.crc32(read(place, min(BLOCK, size - place)))] for place in places]
+
+
+def load(shard: File, storage: Storage) -> StoredIndex | None:
+    """The index beside the shard, whether or not it still fits. None if there is none that this release reads."""
+    if shard.size >= 0 and (data := storage.read_small(location_of(shard.address))):
+        with contextlib.suppress(ValueError, TypeError, AttributeError, LookupError, RecursionError):
+            fields = json.loads(data)
+            if fields.pop("format") == FORMAT_VERSION and (index := StoredIndex(**fields))._is_sound():
+                return index
+    return None
+
+
+def read(shard: File, storage: Storage) -> StoredIndex | None:
+    """The index beside the shard, unless the shard may have changed since."""
+    if (index := load(shard, storage)) is None or index.size != shard.size:
+        return None
+    if shard.origin is None and os.stat(location_of(shard.location)).st_mtime_ns < shard.version:
+        return None
+    # A server without ranges would send the whole shard for the sake of its last header.
+    probes = index.probes[:1] if isinstance(shard.origin, Remote) and not shard.origin.facts.ranges else index.probes
+    return index if all(zlib.crc32(peek(shard, start, BLOCK)) == crc for start, crc in probes) else None
