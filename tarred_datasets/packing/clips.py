@@ -1,0 +1,163 @@
+"""The clips to pack, each checked before anything is written."""
+
+import math
+import os
+import stat
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tarred_datasets.audio.decode import decode, probe
+from tarred_datasets.errors import DecodeError, ManifestError, ShardError
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, is_set, number
+from tarred_datasets.manifest.lines import Record
+from tarred_datasets.packing.workers import Workers
+from tarred_datasets.reader.deferred import realise
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.member import Member
+
+_BATCH = 128
+
+
+class Source(NamedTuple):
+    """The bytes of an audio file: all of `file`, or its member `name`."""
+
+    file: File
+    name: str
+    start: int
+    size: int
+
+    def open(self, files: OpenFiles) -> Member:
+        return Member(files, *self)
+
+
+class Clip(NamedTuple):
+    """A line to be. `written` is the path that its name is made from, and `place` is where it was listed."""
+
+    written: str
+    source: Source
+    offset: float
+    duration: float
+    record: Record
+    place: str
+
+
+@dataclass
+class Gathered:
+    """Clips as they are found, with what is left out by reason and every fault."""
+
+    rename: Mapping[str, str]
+    drop: Collection[str]
+    clips: list[Clip] = field(default_factory=list)
+    filtered: Counter[str] = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+    inputs: list[str] = field(default_factory=list)  # With the settings, they tell one command from another.
+    keys: set[str] = field(default_factory=set)
+
+    def renamed(self, record: Mapping[str, object]) -> Record:
+        self.keys.update(record)
+        kept = {key: value for key, value in record.items() if key not in self.drop and key not in self.rename}
+        return kept | {new: record[old] for old, new in self.rename.items() if old in record}
+
+    def add_file(self, record: Record, place: str, folders: Sequence[str]) -> None:
+        """A line whose audio is a loose file: in one of `folders`, or else in the working folder."""
+        try:
+            if not self.skips(record):
+                written = _first(record, PATH_KEYS)
+                if not isinstance(written, str) or not written:
+                    raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
+                if isinstance(text := record.get("text_filepath"), str):
+                    record["text_filepath"] = _find(text, folders).location
+                file = _find(written, folders)
+                self.add(record, place, os.path.expanduser(written), Source(file, "", 0, file.size))
+        except ManifestError as error:
+            self.faults.append(f"{place}: {error}")
+
+    def skips(self, record: Record) -> bool:
+        if skipped := is_set(record.get("_skipme")):
+            self.filtered["_skipme"] += 1
+        return skipped
+
+    def add(self, record: Record, place: str, written: str, source: Source) -> None:
+        if not source.size:
+            raise ManifestError(f"{written!r} is empty. Replace the file, or remove the line.")
+        offset, duration = _seconds(record, ["offset"]), _seconds(record, DURATION_KEYS)
+        kept = {key: value for key, value in record.items() if key not in (*PATH_KEYS[:2], "shard_id")}
+        self.clips.append(Clip(written, source, offset, duration, kept, place))
+
+    def finish(self, workers: Workers, skip_bad: bool) -> list[Clip]:
+        """Measure missing durations. Raise with a list of every fault or, with `skip_bad`, warn with it."""
+        for key in sorted({*self.rename, *self.drop} - self.keys) if self.keys else ():
+            raise ValueError(
+                f"rename and drop must name columns that exist, got {key!r}; there are {sorted(self.keys)}"
+            )
+        # A clip can be left out only before the shards are planned, so `skip_bad` has to decode them all now.
+        places = [at for at, clip in enumerate(self.clips) if skip_bad or not clip.duration]
+        batches = [[self.clips[at] for at in places[start : start + _BATCH]] for start in range(0, len(places), _BATCH)]
+        results = workers.map("Measuring", partial(_measure, whole=skip_bad), batches, list(map(len, batches)))
+        for at, result in zip(places, (result for batch in results for result in batch), strict=True):
+            if isinstance(result, str):
+                self.faults.append(f"{self.clips[at].place}: {result}")
+            self.clips[at] = self.clips[at]._replace(duration=0 if isinstance(result, str) else result)
+        if self.faults and not skip_bad:
+            raise ManifestError(listing(self.faults, "cannot be packed, so nothing was written"))
+        if self.faults:
+            warnings.warn(listing(self.faults, "are left out"), stacklevel=4)
+            self.filtered["bad"] = len(self.faults)
+        return [clip for clip in self.clips if clip.duration]
+
+
+def listing(faults: Sequence[str], what: str) -> str:
+    return "\n".join([f"{len(faults)} line(s) {what}:", *faults])
+
+
+def _measure(clips: list[Clip], whole: bool) -> list[float | str]:
+    """Each clip's duration, or what is wrong with it."""
+    results: list[float | str] = []
+    with OpenFiles() as files:
+        for clip in clips:
+            try:
+                member = clip.source.open(files)
+                if whole:
+                    realise(decode(member, clip.offset, clip.duration)[0], np.float32)
+                seconds = clip.duration or probe(member).seconds - clip.offset
+                results.append(seconds if seconds > 0 else f"its offset {clip.offset:g} is past the end. Correct it.")
+                files.confirm()
+            except (DecodeError, ShardError) as error:
+                results.append(str(error))
+    return results
+
+
+def _find(written: str, folders: Sequence[str]) -> File:
+    for spelling in _spellings(written):
+        for path in (*(os.path.join(folder, spelling) for folder in folders), os.path.expanduser(spelling)):
+            try:
+                status = os.stat(path)
+            except (OSError, ValueError):
+                continue
+            if stat.S_ISREG(status.st_mode):
+                return File(os.path.abspath(path), status.st_size, status.st_mtime_ns)
+    raise ManifestError(f"{written!r} is neither beside the manifest nor in the working folder. Correct the path.")
+
+
+def _spellings(written: str) -> Iterator[str]:
+    yield written
+    slashed = written.strip().replace("\\", "/")
+    yield from (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
+
+
+def _first(record: Record, keys: Sequence[str]) -> object:
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+def _seconds(record: Record, keys: Sequence[str]) -> float:
+    seconds = number(_first(record, keys))
+    if seconds is None:
+        raise ManifestError(f"its {keys[0]} is {_first(record, keys)!r}. Write a number of seconds, at least 0.")
+    return 0.0 if math.isnan(seconds) else seconds
