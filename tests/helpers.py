@@ -16,9 +16,11 @@ import pytest
 import sentencepiece
 import soundfile
 import torch
+from click.testing import CliRunner
 from servers import free_port
 
 import tarred_datasets as td
+from tarred_datasets.cli import main
 
 ROOT = Path(__file__).parent.parent
 LABELS = list(" abcdefghijklmnopqrstuvwxyz'")
@@ -157,3 +159,24 @@ def train_tokenizer(folder, **options):
         options = {"vocab_size": 40, "model_type": "bpe", "minloglevel": 2} | options
         sentencepiece.SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, **options)
     return folder / "tokenizer.model"
+
+
+def loose(folder, names, **extra):
+    for index, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(encode(noise(1000 * (index + 1), index)))
+    lines = [{"audio_filepath": str(n), "duration": (i + 1) / 16, "text": "a"} | extra for i, n in enumerate(names)]
+    return write_lines(folder / "loose.json", lines)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+
+
+def opened(packed, **options):
+    return td.TarredAudioToCharDataset(packed.shards, packed.manifest, LABELS, RATE, **options)
+
+
+def command(*arguments):
+    """Run `tarred` in this process. The result has `exit_code`, `stdout` and `stderr`."""
+    return CliRunner().invoke(main, list(map(str, arguments)), prog_name="tarred", catch_exceptions=False)

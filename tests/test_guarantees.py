@@ -173,7 +173,7 @@ def test_a_rank_reads_its_share_from_a_window_of_shards(tmp_path, monkeypatch):
     reads, borrow = [], OpenFiles.borrow
     monkeypatch.setattr(OpenFiles, "borrow", lambda self, *args: reads.append(args) or borrow(self, *args))
     list(td.Loader(data.dataset(), batch_size=8, shuffle=True, rank=1, world_size=2))
-    assert sum(size for *_, size in reads) == 600 * 500
+    assert sum(size for _, _, size, _ in reads) == 600 * 500
     left, live, widest = Counter(file for file, *_ in reads), set(), 0
     for file, *_ in reads:
         left[file] -= 1

@@ -20,7 +20,7 @@ def test_a_segment_reads_about_its_own_part(tmp_path, monkeypatch, format, most)
     dataset, sizes = one_shard(tmp_path, {"a.wav": encode(audio, format=format)}, lines), []
     for name in ("read", "borrow"):
         original = getattr(OpenFiles, name)
-        monkeypatch.setattr(OpenFiles, name, lambda *args, original=original: sizes.append(args[-1]) or original(*args))
+        monkeypatch.setattr(OpenFiles, name, lambda *a, own=original, **k: sizes.append(a[3]) or own(*a, **k))
     assert_same([s[0] for s in dataset], [torch.from_numpy(audio[start * RATE :][: 5 * RATE]) for start in starts])
     assert sum(sizes) < most * 15 * RATE * 2
 

@@ -8,17 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import LABELS, RATE, ROOT, assert_same, encode, noise, read_lines, run, tarred, write_lines
+from helpers import (
+    LABELS,
+    RATE,
+    ROOT,
+    assert_same,
+    contents,
+    corpus,
+    encode,
+    loose,
+    noise,
+    read_lines,
+    run,
+    tarred,
+    write_lines,
+)
 
 import tarred_datasets as td
-
-
-def loose(folder, names, **extra):
-    for index, name in enumerate(names):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(encode(noise(1000 * (index + 1), index)))
-    lines = [{"audio_filepath": str(n), "duration": (i + 1) / 16, "text": "a"} | extra for i, n in enumerate(names)]
-    return write_lines(folder / "loose.json", lines)
 
 
 def test_every_line_is_packed_in_nemos_layout(tmp_path):
@@ -83,11 +89,19 @@ def test_skipped_lines_are_counted_and_an_empty_file_is_refused(tmp_path):
 
 def test_packing_refuses_to_overwrite_or_to_leave_a_shard_empty(tmp_path):
     manifest = loose(tmp_path, ["a.wav"])
-    with pytest.raises(td.ConfigError, match=r"1 line\(s\) of .* cannot fill 2 shard"):
+    with pytest.raises(td.ConfigError, match=r"1 line\(s\) cannot fill 2 shard"):
         td.pack(manifest, tmp_path / "out", 2)
     td.pack(manifest, tmp_path / "out", 1)
-    with pytest.raises(td.ConfigError, match="already holds"):
-        td.pack(manifest, tmp_path / "out", 1)
+    before = contents(tmp_path / "out")
+    with pytest.warns(UserWarning, match="holds these clips already"):
+        assert td.pack(manifest, tmp_path / "out", 1).finished
+    for others in ({"force_codec": "flac"}, {"buckets_num": 1, "drop": "text"}):
+        with pytest.raises(td.ConfigError, match="already holds a dataset"):
+            td.pack(manifest, tmp_path / "out", 1, **others)
+    assert contents(tmp_path / "out") == before
+    corpus(tmp_path / "theirs", [1]).manifest.unlink()
+    with pytest.raises(td.ConfigError, match="already holds a dataset"):
+        td.pack(manifest, tmp_path / "theirs", 1)
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

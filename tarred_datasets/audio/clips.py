@@ -10,7 +10,7 @@ import soxr
 from tarred_datasets import arguments
 from tarred_datasets.audio.decode import MAX_VALUES, decode
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array, Deferred, realise
+from tarred_datasets.reader.deferred import Array, Deferred, realise
 from tarred_datasets.shards.member import Member
 
 Channels: TypeAlias = str | int | tuple[int, ...] | None
@@ -24,7 +24,7 @@ def read_clip(
     """Return float32 samples at `rate`. Mono audio that needs no work stays deferred."""
     samples, own_rate = decode(member, offset, duration)
     if len(samples.shape) > 1 or channels not in ("average", None, 0):
-        samples = _choose(realise(samples, np.float32), channels, member)
+        samples = choose_channels(realise(samples, np.float32), channels, member)
     if own_rate != rate:
         if len(samples) * rate > MAX_VALUES * own_rate:
             raise DecodeError(f"{member} claims a rate of {own_rate} Hz, too low for its length. Replace the clip.")
@@ -66,7 +66,7 @@ def trim_silence(samples: Array) -> Array:
     return samples[loud[0] * _TRIM_HOP : (loud[-1] + 1) * _TRIM_HOP] if len(loud) else samples
 
 
-def _choose(samples: Array, channels: Channels, member: Member) -> Array:
+def choose_channels(samples: Array, channels: Channels, member: Member) -> Array:
     frames = samples.reshape(len(samples), -1)
     if channels is None:
         return samples

@@ -8,7 +8,7 @@ import numpy as np
 from tarred_datasets import arguments, plugins
 from tarred_datasets.audio import containers, flac, sndfile, wav
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array, Deferred, realise
+from tarred_datasets.reader.deferred import Array, Deferred, realise
 from tarred_datasets.shards.member import Member
 
 MAX_VALUES = 1 << 31  # 37 hours of mono at 16 kHz: far past any clip, and short of what a bad header can claim.
@@ -63,10 +63,19 @@ class Probe(NamedTuple):
         return seconds if int(seconds * self.rate) == self.frames else math.nextafter(seconds, math.inf)
 
 
+def peek_header(member: Member, head: bytes | None = None) -> Probe | None:
+    """Describe a WAV or FLAC clip whose header states a sound length, without decoding it."""
+    head = head or member.read(0, _HEAD)
+    found = wav.parse(member, head) if head.startswith(b"RIFF") else flac.parse(member, head)
+    return Probe(found.rate, found.channels, found.frames) if found and found.frames else None
+
+
 def probe(member: Member) -> Probe:
-    """Describe a clip. It is decoded only if its header does not state its length, as in MP3 and the containers."""
+    """Describe a clip. It is decoded only if it does not state its length, as in MP3 and the containers."""
     head = member.read(0, _HEAD)
-    if head.startswith(b"OggS") or ((stream := flac.parse(member, head)) and stream.frames):
+    if stated := peek_header(member, head):
+        return stated
+    if head.startswith(b"OggS"):
         with sndfile.opened(member) as sound:
             if 0 < sound.frames < 1 << 62:
                 return Probe(sound.samplerate, sound.channels, sound.frames)

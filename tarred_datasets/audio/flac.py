@@ -8,7 +8,7 @@ import numpy as np
 from miniaudio import ffi, lib
 
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array, Deferred
+from tarred_datasets.reader.deferred import Array, Deferred
 from tarred_datasets.shards.member import Member
 
 _STREAMINFO_END = 42
@@ -21,6 +21,7 @@ class Flac(NamedTuple):
     frames: int  # 0 if the encoder could not seek back to write it.
     start: int
     least_block: int
+    bits: int
 
 
 def parse(member: Member, head: bytes) -> Flac | None:
@@ -34,7 +35,7 @@ def parse(member: Member, head: bytes) -> Flac | None:
         return None
     packed = int.from_bytes(head[18:26])
     rate, channels, frames = packed >> 44, (packed >> 41 & 7) + 1, packed & (1 << 36) - 1
-    return Flac(rate, channels, frames, start, int.from_bytes(head[8:10])) if rate else None
+    return Flac(rate, channels, frames, start, int.from_bytes(head[8:10]), (packed >> 36 & 31) + 1) if rate else None
 
 
 class FlacSamples(Deferred):

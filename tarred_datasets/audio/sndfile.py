@@ -8,7 +8,7 @@ import numpy as np
 import soundfile
 
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.member import Member, MemberView
 
 _READ_WHOLE = 1 << 20

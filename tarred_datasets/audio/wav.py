@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tarred_datasets.reader.arrays import Array, Deferred
+from tarred_datasets.reader.deferred import Array, Deferred
 from tarred_datasets.shards.member import Member
 
 _CHUNK = struct.Struct("<4sI")

@@ -1,6 +1,5 @@
 """From a command's arguments to a dataset."""
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -8,23 +7,27 @@ import click
 
 if TYPE_CHECKING:
     from tarred_datasets.datasets.base import Dataset
+    from tarred_datasets.datasets.folders import Located
     from tarred_datasets.loader.loader import Loader
 
 
-def open_speech(shards: str, manifest: str | None, tokenizer: str | None, **options: Any) -> "Dataset":
+def find_dataset(dataset: str, manifest: Any, storage_options: Any, cache_dir: str | None = None) -> "Located":
+    from tarred_datasets.datasets.folders import locate
+    from tarred_datasets.shards.storage import Storage
+
+    return locate(dataset, manifest, Storage(cache_dir, storage_options))
+
+
+def open_speech(dataset: str, manifest: str | None, tokenizer: str | None, **options: Any) -> "Dataset":
     import tarred_datasets as td
 
-    if manifest is None:
-        manifest = os.path.join(
-            shards if os.path.isdir(shards) else os.path.dirname(shards), "tarred_audio_manifest.json"
-        )
-        if not os.path.exists(manifest):
-            raise click.UsageError(
-                f"There is no {manifest!r}. Give a packed folder, or name the manifest with --manifest."
-            )
+    located = find_dataset(dataset, manifest, options["storage_options"])
+    if located.metadata is not None:
+        raise click.UsageError(f"{dataset} holds text. Give the config that loads it.")
+    files = located.paths, located.manifests
     if tokenizer is None:
-        return td.TarredAudioToCharDataset(shards, manifest, None, 16000, parser="base", **options)
-    return td.TarredAudioToBPEDataset(shards, manifest, td.SentencePieceTokenizer(tokenizer), 16000, **options)
+        return td.TarredAudioToCharDataset(*files, None, 16000, parser="base", **options)
+    return td.TarredAudioToBPEDataset(*files, td.SentencePieceTokenizer(tokenizer), 16000, **options)
 
 
 def open_config(

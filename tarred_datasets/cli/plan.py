@@ -7,7 +7,7 @@ import click
 from click.core import ParameterSource
 
 from tarred_datasets.cli.datasets import open_config, open_speech
-from tarred_datasets.cli.terminal import json_option, plain, storage_option
+from tarred_datasets.cli.terminal import dataset_options, json_option, plain, report_filtered
 
 _COLUMNS = ("rank", "steps", "samples", "padding", "repeats", "drops", "bytes")
 _DATASET_OPTIONS = (
@@ -25,7 +25,6 @@ _DATASET_OPTIONS = (
 @click.argument("dataset")
 @click.argument("overrides", nargs=-1)
 @click.option("--section", default="train_ds", show_default=True, help="Of a config.")
-@click.option("--manifest", help="The manifest(s), if not tarred_audio_manifest.json beside the tars.")
 @click.option("--tokenizer", help="A SentencePiece model for counting tokens. Without one, characters are counted.")
 @click.option("--min-duration", type=float)
 @click.option("--max-duration", type=float)
@@ -48,7 +47,7 @@ _DATASET_OPTIONS = (
 @click.option("--epoch", type=click.IntRange(0), default=0, show_default=True)
 @click.option("--rank", type=click.IntRange(0), help="Show only this rank.")
 @click.option("--step", type=click.IntRange(0), help="Name the file IDs of this step, counted from 0 in the epoch.")
-@storage_option
+@dataset_options
 @json_option
 def plan(
     dataset: str,
@@ -125,5 +124,4 @@ def _print_table(report: dict[str, Any]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for line in cells:
         click.echo("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)))
-    for reason, count in report["filtered"].items():
-        click.echo(f"Left out by {reason}: {count:,}")
+    report_filtered(report["filtered"])

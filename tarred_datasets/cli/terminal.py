@@ -2,16 +2,28 @@
 
 import json
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
 from tarred_datasets.errors import TarredError
+from tarred_datasets.shards.urls import shown
 
 
 def plain(text: object) -> str:
-    """`text` with its control characters, other than line ends, spelled out."""
-    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in str(text))
+    """`text` without the secrets of its URLs, and with its control characters, other than line ends, spelled out."""
+    safe = shown(f" {text}")[1:]
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in safe)
+
+
+def line(text: object, err: bool = False) -> None:
+    click.echo(plain(text), err=err)
+
+
+def report_filtered(filtered: Mapping[str, int]) -> None:
+    for reason, count in filtered.items():
+        line(f"Left out by {reason}: {count:,}")
 
 
 def size(count: float) -> str:
@@ -31,12 +43,25 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 storage_option = click.option(
     "--storage-options", type=_json, metavar="JSON", help="For remote files: fsspec's options, timeout and retries."
 )
+workers_option = click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]")
+
+
+def dataset_options(command: Callable[..., None]) -> Callable[..., None]:
+    manifest = click.option("--manifest", help="The manifest(s) of the tars, if not the one beside them.")
+    return manifest(storage_option(command))
+
+
+class Misuse(click.ClickException):
+    exit_code = 2
+
+    def __init__(self, message: object) -> None:
+        super().__init__(plain(message))
 
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {plain(message)}", err=True)
+            warnings.showwarning = lambda message, *_, **__: line(f"Warning: {message}", err=True)
             try:
                 return super().invoke(ctx)
             except (TarredError, OSError) as error:
@@ -44,7 +69,10 @@ class Commands(click.Group):
                     raise
                 raise click.ClickException(plain(error)) from None
             except ValueError as error:
-                raise click.UsageError(plain(error)) from None
+                raise Misuse(error) from None
+            except click.UsageError as error:
+                command = (error.ctx or ctx).command_path
+                raise Misuse(f"{error.format_message()} See `{command} --help`.") from None
             except KeyboardInterrupt:
-                click.echo("Interrupted.", err=True)
+                line("Interrupted.", err=True)
                 ctx.exit(130)

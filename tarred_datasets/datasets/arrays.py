@@ -14,7 +14,8 @@ from tarred_datasets.datasets.samples import choose
 from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.manifest.samples import SampleRows
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields, pad
+from tarred_datasets.reader.arrays import Allocate, columns, further_fields, pad
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards import urls
 from tarred_datasets.shards.files import OpenFiles

@@ -6,8 +6,6 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from tarred_datasets.errors import ConfigError, DecodeError, TarredError
 from tarred_datasets.manifest.lines import as_utf8
 from tarred_datasets.shards.fetch.compression import plain
@@ -36,6 +34,7 @@ def decode(kind: str, member: Member, trust_pickle: bool = False) -> Any:
     if kind == "npy":
         return read_array(member)
     if kind in ("pt", "pth"):
+        torch = importlib.import_module("torch")  # Only here, so that the commands start without it.
         return guarded(lambda data: torch.load(io.BytesIO(data), "cpu", weights_only=not trust_pickle), member)
     return guarded(_image if kind in IMAGE_EXTENSIONS else _DECODERS.get(kind, bytes), member)
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tarred_datasets.reader.arrays import Allocate, Array, columns, realise, write
+from tarred_datasets.reader.arrays import Allocate, columns, write
+from tarred_datasets.reader.deferred import Array, realise
 
 Batch = tuple[torch.Tensor, ...]
 

@@ -16,9 +16,9 @@ from tarred_datasets.errors import DecodeError
 from tarred_datasets.manifest.matching import AUDIO_EXTENSIONS
 from tarred_datasets.manifest.samples import SampleRows
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, pad, realise
+from tarred_datasets.reader.arrays import Allocate, pad
+from tarred_datasets.reader.deferred import realise
 from tarred_datasets.reader.protocol import Context
-from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.lists import find_shards
 from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths
@@ -62,9 +62,7 @@ class TarredSampleDataset(TarredDataset):
         self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self.on_error == "raise", self._lines)
 
     def cost(self, name: str) -> Floats:
-        if name != "length":
-            return super().cost(name)
-        return np.array([self.rows.member(row, _UNREAD).size for row in range(len(self.rows))], float)
+        return self.rows.sizes() if name == "length" else super().cost(name)
 
     def load(self, row: int, member: Member, context: Context) -> dict[str, Any]:
         members = self.rows.members(row, member)
@@ -108,9 +106,6 @@ class TarredSampleDataset(TarredDataset):
             }
         samples, rate = (read_clip(member, 0, 0, self._rate), self._rate) if self._rate else decode_audio(member)
         return {name: torch.from_numpy(realise(samples, np.float32)), f"{name}_rate": rate}
-
-
-_UNREAD = OpenFiles()
 
 
 def choose(members: Mapping[str, Member], choices: Sequence[str], sample: Member) -> str:

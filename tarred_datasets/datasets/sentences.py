@@ -12,7 +12,8 @@ from tarred_datasets.datasets.text import TextDataset, TextOptions, pad_rows
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
+from tarred_datasets.reader.arrays import Allocate, columns, further_fields
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike, Paths

@@ -22,7 +22,7 @@ from tarred_datasets.manifest.catalog import open_rows
 from tarred_datasets.manifest.rows import LineRows
 from tarred_datasets.manifest.selection import Selection
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.reader.arrays import Array, Deferred, realise
+from tarred_datasets.reader.deferred import Array, Deferred, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.reader.reader import DATA_FAULTS
 from tarred_datasets.shards.files import OpenFiles

@@ -13,7 +13,8 @@ from tarred_datasets.datasets.sidecars import open_speech
 from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions, featurizer_for
 from tarred_datasets.errors import LabelError
 from tarred_datasets.manifest.labels import ASRSpeechLabel, label_name, sort_labels
-from tarred_datasets.reader.arrays import Allocate, columns, direct, further_fields, pad, realise
+from tarred_datasets.reader.arrays import Allocate, columns, direct, further_fields, pad
+from tarred_datasets.reader.deferred import realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths

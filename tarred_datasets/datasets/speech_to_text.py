@@ -15,7 +15,8 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.lines import ParseFunc
 from tarred_datasets.manifest.transcripts import ASRAudioText, AudioText, Parser
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields, pad, realise
+from tarred_datasets.reader.arrays import Allocate, columns, further_fields, pad
+from tarred_datasets.reader.deferred import Array, realise
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import Paths

@@ -9,7 +9,8 @@ import torch
 from tarred_datasets.datasets.base import Options, TarredDataset
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.manifest.members import MemberRows
-from tarred_datasets.reader.arrays import Allocate, Array, pad
+from tarred_datasets.reader.arrays import Allocate, pad
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.patterns import PathLike
 from tarred_datasets.text.metadata import Metadata
 

@@ -15,7 +15,8 @@ from tarred_datasets.errors import ConfigError, DecodeError
 from tarred_datasets.manifest.members import MemberRows, Members
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.planner import window_rows
-from tarred_datasets.reader.arrays import Allocate, Array, columns, further_fields
+from tarred_datasets.reader.arrays import Allocate, columns, further_fields
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.member import Member

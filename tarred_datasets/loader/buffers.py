@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.files import anonymous_file
 
 SMALL = 1 << 16

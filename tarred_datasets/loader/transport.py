@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from tarred_datasets.loader.buffers import SMALL, Buffer, Pool, lease, map_shared
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 
 _MOST_HELD = 8  # Buffers of one worker that the user may hold. Past that, batches are copied out.
 

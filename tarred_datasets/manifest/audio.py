@@ -22,6 +22,7 @@ from tarred_datasets.shards.cache import Stored
 from tarred_datasets.shards.files import File
 from tarred_datasets.shards.patterns import MANIFESTS, Paths
 from tarred_datasets.shards.storage import Storage, in_threads
+from tarred_datasets.shards.stored_index import catalog_folder
 
 PATH_KEYS = ("audio_filename", "audio_filepath", "context")
 DURATION_KEYS = ("duration", "context_duration")
@@ -65,9 +66,12 @@ class AudioManifest:
         """`field[key](line)` is that line's value, or None."""
         return _Fields(self.table)
 
-    def derive(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
+    def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         """A table that depends only on these manifests and `key`, from the cache if it can be there."""
-        return self._cache.table(kind, [self.files, key], build) if self._cache else Stored(build())
+        if self._cache is None:
+            return Stored(build())
+        beside = None if self.files[0].origin else catalog_folder(self.files[0].location)
+        return self._cache.table(kind, [self.files, key], build, beside, quiet)
 
     def numbers(self, name: str) -> NDArray[np.float64]:
         """The whole of `duration`, `offset` or `shard_id`, without a copy."""
@@ -106,6 +110,11 @@ class Line(Mapping[str, Any]):
             return file_id(self["audio_filepath"])
         value = self._manifest.field[key](self._line)
         return None if value != value else value
+
+    def filled(self) -> dict[str, Any]:
+        """The keys that this line has, less those that say where it lay in its shards."""
+        keys = (key for key in self if key not in ("file_id", "shard_id", "_skipme", "_salvaged"))
+        return {key: value for key in keys if (value := self[key]) is not None}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._manifest.keys)

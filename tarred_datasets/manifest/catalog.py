@@ -111,11 +111,15 @@ class Catalog(LineRows):
         faults: dict[int, str] = {}
         members = np.arange(len(paths))
         if paths != index.names or len(set(paths)) < len(paths):
-            members = _match(paths, index.names, location, faults)
+            members = match(paths, index.names, location, faults)
         starts, sizes = (np.array([*column, 0])[members] for column in (index.starts, index.sizes))
         if len(self._located) >= _REMEMBERED_SHARDS:
             self._located.pop(next(iter(self._located.copy())), None)  # Prefetching threads come here too.
-        return self._located.setdefault(shard, _Located(index.file, starts, sizes, faults, index.damage))
+        # `tarred verify` marks the sound lines of a damaged shard, and then the damage is no news.
+        known = index.damage and not faults and all(map(self.manifest.field["_salvaged"], lines.tolist()))
+        return self._located.setdefault(
+            shard, _Located(index.file, starts, sizes, faults, "" if known else index.damage)
+        )
 
 
 def open_rows(selection: Selection[Any], shard_list: ShardList | None, storage: Storage, strict: bool) -> LineRows:
@@ -123,7 +127,7 @@ def open_rows(selection: Selection[Any], shard_list: ShardList | None, storage: 
     return LooseFiles(selection) if shard_list is None else Catalog(selection, shard_list, storage, strict)
 
 
-def _match(paths: list[str], names: list[str], location: str, faults: dict[int, str]) -> NDArray[np.int64]:
+def match(paths: list[str], names: list[str], location: str, faults: dict[int, str]) -> NDArray[np.int64]:
     """Return each path's member, and note in `faults` why a path has none."""
     matcher = Matcher(names)
     members = np.full(len(paths), -1)

@@ -1,7 +1,7 @@
 """Records to Arrow columns and back. A column whose values differ in type is stored as their JSON."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -25,7 +25,10 @@ def parse(file: File, parse_func: ParseFunc | None = None) -> pa.Table:
     """Read one file of JSON lines: with pyarrow if it can, else line by line."""
     if parse_func is None and (table := _parse_quickly(file)) is not None:
         return table
-    stream = (record for _, record in records(file, parse_func))
+    return from_stream(record for _, record in records(file, parse_func))
+
+
+def from_stream(stream: Iterator[Record]) -> pa.Table:
     blocks = iter(lambda: list(islice(stream, _BLOCK_RECORDS)), [])
     return concatenate([from_records(block) for block in blocks])
 

@@ -18,7 +18,7 @@ _CHUNK = 1 << 16
 def digest_lines(manifest: AudioManifest, lines: NDArray[np.int32]) -> str:
     """Covers each line's base name, duration, offset and targets."""
     key = hashlib.sha256(np.ascontiguousarray(lines).data).hexdigest()
-    stored = manifest.derive("digest", key, lambda: pa.table({"digest": [_digest(manifest, lines)]}))
+    stored = manifest.derive("digest", key, lambda: pa.table({"digest": [_digest(manifest, lines)]}), quiet=True)
     return str(stored.table["digest"][0])
 
 

@@ -61,25 +61,29 @@ def as_utf8(data: bytes) -> bytes:
     return data.decode(encoding).encode() if encoding else data.removeprefix(codecs.BOM_UTF8)
 
 
-def records(file: File, parse_func: ParseFunc | None = None) -> Iterator[tuple[int, Record]]:
-    """Yield each line's number and object. Malformed lines are gathered and raised together at the end."""
-    path, faults = file.location, []
+def records(
+    file: File, parse_func: ParseFunc | None = None, faults: list[str] | None = None
+) -> Iterator[tuple[int, Record]]:
+    """Yield each line's number and object. At the end, malformed lines are raised together or added to `faults`."""
+    path, own = file.location, []
     for number, raw in _lines(read_utf8(file)):
         try:
             line = raw.decode()
             record = _parse(line) if parse_func is None else _parse_with(parse_func, line, path)
         except UnicodeDecodeError as error:
-            faults.append(f"line {number}: byte {error.start + 1} is not UTF-8")
+            own.append(f"line {number}: byte {error.start + 1} is not UTF-8")
         except json.JSONDecodeError as error:
-            faults.append(f"line {number}: {error.msg} (column {error.colno})")
+            own.append(f"line {number}: {error.msg} (column {error.colno})")
         except Exception as error:  # The user's function may raise anything.
-            faults.append(f"line {number}: {type(error).__name__}: {error}")
+            own.append(f"line {number}: {type(error).__name__}: {error}")
         else:
             yield number, record
-    if faults:
+    if faults is not None:
+        faults += [f"{path}, {fault}. Each line must be one JSON object, in UTF-8." for fault in own]
+    elif own:
         raise ManifestError(
-            f"{path} has {len(faults)} malformed line(s): {'; '.join(faults[:_SHOWN_FAULTS])}"
-            f"{'; ...' if len(faults) > _SHOWN_FAULTS else ''}. Each line must be one JSON object, in UTF-8."
+            f"{path} has {len(own)} malformed line(s): {'; '.join(own[:_SHOWN_FAULTS])}"
+            f"{'; ...' if len(own) > _SHOWN_FAULTS else ''}. Each line must be one JSON object, in UTF-8."
         )
 
 

@@ -87,6 +87,11 @@ class SampleRows:
             digest.update(np.array(numbers, "<i8").data)
         return digest.hexdigest()
 
+    def sizes(self) -> NDArray[np.float64]:
+        """The bytes of each sample."""
+        _, _, _, offsets, spans = self._columns
+        return np.add.reduceat(spans[1::2], offsets[:-1] // 2).astype(float)
+
     def member(self, row: int, files: OpenFiles) -> Member:
         """All that lies between the sample's first byte and its last."""
         parts = list(self._parts(row))

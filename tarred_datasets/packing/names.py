@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from tarred_datasets.shards.tar import clean_name
 
@@ -15,17 +15,21 @@ _EXTENSIONS = {"": "wav", "wave": "wav", "sph": "nist", "aif": "aiff", "aifc": "
 class Namer:
     """Flattens a path as NeMo does (`a.b/c.wav` becomes `a_b_c.wav`), less the folder that absolute paths share."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
+    def __init__(self, paths: Iterable[str], taken: Iterable[str] = ()) -> None:
         folders = {os.path.dirname(path) for path in paths if os.path.isabs(path)}
         self._common = os.path.commonpath(list(folders)) if folders else "/"
-        self._taken: set[str] = set()
+        self._taken = {stem.lower() for stem in taken}
         self._numbers: dict[str, int] = {}
 
-    def name(self, path: str) -> str:
-        """A name that no earlier call has given, even without its extension or on a file system that ignores case."""
-        relative = clean_name(os.path.relpath(path, self._common) if os.path.isabs(path) else path)
+    def name(self, path: str, ending: str, converted: Callable[[str], str]) -> str:
+        """A name that no earlier call has given, even without its extension or on a file system that ignores case.
+
+        `ending` follows the stem, and `converted` gives the member's extension from the file's.
+        """
+        relative = clean_name(os.path.normpath(path).removeprefix(self._common) if os.path.isabs(path) else path)
         stem, extension = os.path.splitext(relative)
         stem = _UNSAFE.sub("_", stem.replace("../", "")).strip("_") or "clip"
+        stem += ending
         if len(encoded := stem.encode()) > _LONGEST_STEM:
             stem = f"{hashlib.sha256(encoded).hexdigest()[:8]}_{encoded[9 - _LONGEST_STEM :].decode(errors='ignore')}"
         unique = stem
@@ -34,4 +38,4 @@ class Namer:
             unique = f"{stem}-{self._numbers[stem]}"
         self._taken.add(unique.lower())
         extension = extension[1:].lower() if re.fullmatch(r"\.[A-Za-z0-9]{1,5}", extension) else ""
-        return f"{unique}.{_EXTENSIONS.get(extension, extension)}"
+        return f"{unique}.{converted(_EXTENSIONS.get(extension, extension))}"

@@ -1,4 +1,4 @@
-"""Files that appear only when they are complete, and tars whose bytes depend on nothing but their members."""
+"""Tars whose bytes depend on nothing but their members, each with its stored index."""
 
 import contextlib
 import json
@@ -10,28 +10,30 @@ from typing import BinaryIO
 
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.manifest.lines import Record
-from tarred_datasets.shards import stored_index
+from tarred_datasets.shards import stored_index, urls
 from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import PathLike
-from tarred_datasets.shards.stored_index import StoredIndex
 from tarred_datasets.shards.tar import BLOCK
-from tarred_datasets.shards.writing import whole_file
+from tarred_datasets.shards.writing import Folder
 
-_PIECE = 1 << 20
+_PIECE = 1 << 19  # It stays in the CPU's cache between the read, the checksum and the write.
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.GNU_FORMAT)
+_BLANK_SUM = sum(_BLANK[100:124] + _BLANK[136:148] + b" " * 8 + _BLANK[156:])
 
 
 def new_folder(out: PathLike, finished: str) -> Path:
-    """The output folder, unless a file that matches `finished` shows that it holds a dataset."""
+    """A local output folder, unless a file that matches `finished` shows that it holds a dataset."""
+    if not urls.is_local(str(out)):
+        raise ConfigError(f"{urls.shown(out)} is not a local folder. Write to one, and upload that.")
     folder = Path(out).expanduser().absolute()
     if any(folder.glob(finished)):
         raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
     return folder
 
 
-def write_lines(path: Path, records: Iterable[Record]) -> None:
-    with whole_file(path) as file:
-        # As ASCII, which NeMo reads correctly in any locale.
-        file.writelines(json.dumps(record).encode() + b"\n" for record in records)
+def json_lines(records: Iterable[Record]) -> bytes:
+    """As ASCII, which NeMo reads correctly in any locale."""
+    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
 
 
 class TarWriter:
@@ -39,29 +41,27 @@ class TarWriter:
         self._file = file
         self._headers: dict[int, bytes] = {}  # The first and the last.
         self._checksums: list[int] = []
-        self.index = StoredIndex(0, None, [], [], [], [], self._checksums)
+        self._index = stored_index.StoredIndex(0, None, [], [], [], [], self._checksums)
 
     @classmethod
     @contextlib.contextmanager
-    def to(cls, path: Path) -> Iterator["TarWriter"]:
-        with whole_file(path) as file:
+    def to(cls, folder: Folder, name: str) -> Iterator["TarWriter"]:
+        folder.remove_partials(name)
+        with folder.create(name) as file:
             yield (writer := cls(file))
             writer._end()
-        with whole_file(Path(stored_index.location_of(str(path)))) as file:
-            file.write(writer.index.to_json())
+        folder.write(stored_index.name_of(name), writer._index.to_json())
 
     def add(self, name: str, member: Member) -> None:
-        header = tarfile.TarInfo(name)
-        header.size = member.size
-        blocks, index, checksum = header.tobuf(tarfile.GNU_FORMAT, "utf-8"), self.index, 0
-        self._file.write(blocks)
+        header, index, checksum = _header(name, member.size), self._index, 0
+        self._file.write(header)
         for at in range(0, member.size, _PIECE):
             piece = member.borrow(at, min(_PIECE, member.size - at)).data
             checksum = zlib.crc32(piece, checksum)
             self._file.write(piece)
         self._file.write(bytes(-member.size % BLOCK))
-        start = index.size + len(blocks)
-        self._headers = {start - BLOCK: blocks[-BLOCK:], 0: self._headers.get(0, blocks[:BLOCK])}
+        start = index.size + len(header)
+        self._headers = {start - BLOCK: header[-BLOCK:], 0: self._headers.get(0, header[:BLOCK])}
         index.size = start + member.size + -member.size % BLOCK
         index.names.append(name)
         index.starts.append(start)
@@ -69,12 +69,23 @@ class TarWriter:
         self._checksums.append(checksum)
 
     def _end(self) -> None:
-        index = self.index
+        index = self._index
         index.size += self._file.write(bytes(2 * BLOCK + -(index.size + 2 * BLOCK) % tarfile.RECORDSIZE))
         index.probes = stored_index.probes_of(lambda start, _: self._headers[start], index.size, index.starts)
 
 
 def write_tar(path: Path, members: Iterable[tuple[str, Member]]) -> None:
-    with TarWriter.to(path) as writer:
+    with TarWriter.to(Folder(path.parent), path.name) as writer:
         for name, member in members:
             writer.add(name, member)
+
+
+def _header(name: str, size: int) -> bytes:
+    """What `tarfile` gives, which for a short name is made here in a tenth of its time."""
+    encoded, digits = name.encode(), b"%011o\0" % size
+    if len(encoded) > 100 or len(digits) > 12:
+        info = tarfile.TarInfo(name)
+        info.size = size
+        return info.tobuf(tarfile.GNU_FORMAT, "utf-8")
+    checksum = b"%06o\0 " % (_BLANK_SUM + sum(encoded) + sum(digits))
+    return b"".join([encoded.ljust(100, b"\0"), _BLANK[100:124], digits, _BLANK[136:148], checksum, _BLANK[156:]])

@@ -1,140 +1,225 @@
-"""Loose audio and its manifest to NeMo's tarred layout."""
+"""`pack`: speech from any source to NeMo's tarred layout."""
 
-import datetime
+import contextlib
+import hashlib
 import os
-import random
+import re
+import shutil
+import tempfile
+import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tarred_datasets import arguments
-from tarred_datasets.errors import ConfigError
-from tarred_datasets.manifest.labels import LABEL_KEYS
-from tarred_datasets.manifest.lines import Record
-from tarred_datasets.packing.inputs import Clip, read_manifests
-from tarred_datasets.packing.names import Namer
-from tarred_datasets.packing.output import new_folder, write_lines, write_tar
-from tarred_datasets.shards.files import OpenFiles
-from tarred_datasets.shards.member import Member
+from tarred_datasets.audio.encode import as_codec
+from tarred_datasets.errors import ConfigError, ManifestError
+from tarred_datasets.packing import layout
+from tarred_datasets.packing.clips import Clip, Gathered, listing
+from tarred_datasets.packing.conversion import Conversion
+from tarred_datasets.packing.job import Job, Task
+from tarred_datasets.packing.samples import gather_samples
+from tarred_datasets.packing.sharding import Settings, plan_shards
+from tarred_datasets.packing.sources import gather_files
+from tarred_datasets.packing.workers import Workers
+from tarred_datasets.shards import urls
 from tarred_datasets.shards.patterns import PathLike, Paths
-from tarred_datasets.shards.progress import progress_bar
-from tarred_datasets.shards.writing import whole_file
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.writing import Folder
 
-FORMAT_VERSION = 1
-
-_MANIFEST = "tarred_audio_manifest.json"
+_DEFAULT_SHARD_SIZE = "500MB"
+_STAGING = ".tarred_staging-"
 
 
 @dataclass(frozen=True)
 class Packed:
-    """What was written. `shards` and `manifest` are a dataset's first two arguments."""
+    """`shards` and `manifest` are a dataset's first two arguments. With buckets, `manifest` has one for each.
+
+    `samples` and `hours` count what this call added. `finished` is false for a dry run, or while parts are missing.
+    """
 
     shards: list[str]
-    manifest: str
+    manifest: Any
     samples: int
     hours: float
     filtered: dict[str, int]
+    finished: bool
 
 
 def pack(
-    manifest: Paths,
+    source: Paths | Iterable[Any],
     out: PathLike,
-    num_shards: int,
+    num_shards: int | None = None,
     *,
+    shard_size: int | str | None = None,
+    manifest: Paths | None = None,
+    columns: Sequence[str] | None = None,
+    rename: Mapping[str, str] | None = None,
+    drop: Iterable[str] = (),
     min_duration: float | None = None,
     max_duration: float | None = None,
+    skip_bad: bool = False,
     shuffle: bool = False,
-    shuffle_seed: int = 0,
+    shuffle_seed: int | None = None,
+    sort_in_shards: bool = False,
+    sort_by_duration: bool = False,
+    keep_files_together: bool = False,
+    buckets_num: int = 1,
+    dynamic_buckets_num: int = 30,
+    force_codec: str | None = None,
+    sample_rate: int | None = None,
+    mono: bool = False,
+    slice_with_offset: bool = False,
+    append_to: PathLike | None = None,
+    metadata_path: PathLike | None = None,
+    shard_manifests: bool = True,
+    only_manifests: bool = False,
+    write_metadata: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    ray: str | None = None,
+    part: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Packed:
-    """Pack the clips of `manifest` into `num_shards` tars in the folder `out`.
+    """Pack the clips of `source` into tars in the folder `out`. The arguments are described in docs/packing.md."""
+    storage = Storage(storage_options=storage_options)
+    folder, share, pool = Folder(out, storage), _share(part), Workers(workers, progress, ray)
+    if arguments.whole("buckets_num", buckets_num, 1) > 1 and append_to is not None:
+        raise ValueError("Buckets cannot be appended to. Append to each bucket's folder, with its own filters")
+    base = None if append_to is None else layout.read_base(append_to, metadata_path, storage)
+    old = base.metadata["dataset_config"] if base else {}
+    codec = force_codec or old.get("force_codec")
+    rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
+    settings = Settings(
+        *_sizes(num_shards, base.per_shard if base and not (shard_size or num_shards) else shard_size),
+        old.get("min_duration") if min_duration is None else min_duration,
+        old.get("max_duration") if max_duration is None else max_duration,
+        shuffle or bool(old.get("shuffle")),
+        arguments.whole("shuffle_seed", (old.get("shuffle_seed") or 0) if shuffle_seed is None else shuffle_seed, None),
+        sort_in_shards or bool(old.get("sort_in_shards")),
+        sort_by_duration,
+        keep_files_together,
+        Conversion(codec and as_codec(codec), rate, mono, slice_with_offset),
+        arguments.whole("dynamic_buckets_num", dynamic_buckets_num) if buckets_num == 1 else 0,
+        shard_manifests,
+        only_manifests,
+    )
+    if write_metadata:
+        folder.write("default_metadata.yaml", layout.metadata(settings, [], num_shards or -1, 0, 0))
+        return Packed([], None, 0, 0.0, {}, False)
 
-    Every line that passes the filters is kept, so shards may differ by one line. As in NeMo's converter,
-    `max_duration` itself is filtered out.
-    """
-    num_shards, folder = arguments.whole("num_shards", num_shards, 1), new_folder(out, _MANIFEST)
-    counts = Counter[str]()
-    clips = _filter(read_manifests(manifest, counts), min_duration, max_duration, counts)
-    filtered = dict(counts)
-    if len(clips) < num_shards:
-        raise ConfigError(
-            f"{len(clips)} line(s) of {manifest} cannot fill {num_shards} shard(s) (left out: {filtered})."
-        )
-    if shuffle:
-        random.Random(shuffle_seed).shuffle(clips)  # The order that NeMo's converter gives for this seed.
-
-    namer, lines, shards = Namer(clip.written for clip in clips), [], []
-    size, larger = divmod(len(clips), num_shards)
-    with progress_bar("Packing", len(clips), progress) as advance, OpenFiles() as files:
-        for number in range(num_shards):
-            start = number * size + min(number, larger)
-            own: list[Record] = []
-            members = _members(clips[start : start + size + (number < larger)], number, namer, own, files, advance)
-            shards.append(folder / f"audio_{number}.tar")
-            write_tar(shards[-1], members)
-            write_lines(folder / "sharded_manifests" / f"manifest_{number}.json", own)
-            lines += own
-
-    config = {"num_shards": num_shards, "shuffle": shuffle, "max_duration": max_duration, "min_duration": min_duration}
-    _write_metadata(folder, config | {"shuffle_seed": shuffle_seed if shuffle else None}, size)
-    write_lines(folder / _MANIFEST, lines)  # Last, so that it marks a finished dataset.
-    hours = sum(clip.duration for clip in clips) / 3600
-    return Packed(list(map(str, shards)), str(folder / _MANIFEST), len(clips), hours, filtered)
-
-
-def _filter(clips: list[Clip], least: float | None, limit: float | None, filtered: Counter[str]) -> list[Clip]:
-    kept = []
-    for clip in clips:
-        if least is not None and clip.duration < least:
-            filtered["min_duration"] += 1
-        elif limit is not None and clip.duration >= limit:
-            filtered["max_duration"] += 1
+    gathered = Gathered(dict(rename or {}), {drop} if isinstance(drop, str) else set(drop))
+    with contextlib.ExitStack() as stack:
+        if _is_paths(source):
+            gather_files(source, manifest, storage, gathered)
         else:
-            kept.append(clip)
-    return kept
+            gather_samples(source, columns, stack.enter_context(_staging(folder, dry_run, share)), gathered)
+        clips = gathered.finish(pool, skip_bad)
+        jobs = _jobs(clips, folder, settings, buckets_num, base, repr(gathered.inputs), gathered.filtered)
+        finished = not dry_run and _run(jobs, pool, share)
+
+    kept = [clip for job in jobs for clip in job.clips]
+    shards = [urls.join(base.folder, f"audio_{number}.tar") for number in range(base.shards)] if base else []
+    shards += [job.folder / shard.name for job in jobs for shard in job.shards if job.manifest == job.new_manifest]
+    manifests = [job.folder / job.manifest for job in jobs]
+    hours = sum(clip.duration for clip in kept) / 3600
+    return Packed(
+        shards, manifests if buckets_num > 1 else manifests[0], len(kept), hours, dict(gathered.filtered), finished
+    )
 
 
-def _members(
-    clips: Sequence[Clip],
-    shard: int,
-    namer: Namer,
-    lines: list[Record],
-    files: OpenFiles,
-    advance: Callable[[int], None],
-) -> Iterator[tuple[str, Member]]:
-    """Yield each file once, and add each clip's line to `lines`."""
-    names: dict[str, str] = {}
-    uses = Counter[str]()
-    for clip in clips:
-        if clip.source not in names:
-            names[clip.source] = namer.name(clip.written)
-            yield names[clip.source], Member.of_file(clip.source, files)
-            files.confirm()
-        name = names[clip.source]
-        # NeMo's label classes find further segments only as -subN, and its text classes only under the same name.
-        if uses[name] and clip.record.keys() & LABEL_KEYS:
-            name = f"-sub{uses[name]}".join(os.path.splitext(name))
-        uses[names[clip.source]] += 1
-        lines.append({"audio_filepath": name, **clip.record, "shard_id": shard})
-        advance(1)
+def _sizes(num_shards: int | None, size: int | str | None) -> tuple[int | None, int | None, int | None]:
+    if num_shards is not None and size is not None:
+        raise ValueError("Give either num_shards or shard_size, not both")
+    if num_shards is not None:
+        return arguments.whole("num_shards", num_shards, 1), None, None
+    if isinstance(size, int) or str(size).isdecimal():
+        return None, arguments.whole("shard_size", int(str(size)), 1), None
+    return None, None, arguments.size("shard_size", size or _DEFAULT_SHARD_SIZE)
 
 
-def _write_metadata(folder: Path, config: dict[str, Any], per_shard: int) -> None:
-    unused = {"sort_in_shards": False, "slice_with_offset": False, "keep_files_together": False, "force_codec": None}
-    lhotse = {"use_lhotse": False, "use_bucketing": False, "num_buckets": None, "bucket_duration_bins": None}
-    metadata = {
-        "created_datetime": datetime.datetime.now().strftime("%m-%d-%Y %H-%M-%S"),
-        "version": 0,
-        "num_samples_per_shard": per_shard,
-        "is_concatenated_manifest": False,
-        "dataset_config": config | {"shard_manifests": True} | unused | lhotse,
-        "history": [],
-    }
-    # Our own version stands apart, because NeMo refuses keys in metadata.yaml that it does not know.
-    for name, content in (("metadata.yaml", metadata), ("tarred_datasets.yaml", {"format": FORMAT_VERSION})):
-        with whole_file(folder / name) as file:
-            file.write(yaml.safe_dump(content, sort_keys=False).encode())
+def _share(part: str | None) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", "0/1" if part is None else str(part))
+    if match is None or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise ValueError(f'part must be "I/N", with I from 0 to N - 1 or from 1 to N, got {part!r}')
+    return int(match[1]) % int(match[2]), int(match[2])
+
+
+def _is_paths(source: Any) -> bool:
+    several = isinstance(source, list | tuple) and source and all(isinstance(s, str | os.PathLike) for s in source)
+    return isinstance(source, str | os.PathLike) or bool(several)
+
+
+@contextlib.contextmanager
+def _staging(folder: Folder, dry_run: bool, share: tuple[int, int]) -> Iterator[str]:
+    """A file on the disk that is to hold the dataset anyway. A rerun takes over what a killed run has left."""
+    home = Path(folder / f"{_STAGING}{share[0]}") if folder.is_local and not dry_run else Path(tempfile.mkdtemp())
+    home.mkdir(parents=True, exist_ok=True)
+    try:
+        yield str(home / "samples")
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def _jobs(
+    clips: list[Clip],
+    folder: Folder,
+    settings: Settings,
+    buckets: int,
+    base: layout.Base | None,
+    command: str,
+    filtered: Counter[str],
+) -> list[Job]:
+    least, limit = settings.min_duration, settings.max_duration
+    limit = limit if limit is None or buckets == 1 else limit + 1e-5  # As in NeMo's converter.
+    filtered["min_duration"] += len(clips) - len(clips := [c for c in clips if least is None or c.duration >= least])
+    filtered["max_duration"] += len(clips) - len(clips := [c for c in clips if limit is None or c.duration < limit])
+    filtered += Counter()  # Drops the zeros.
+    if not clips:
+        raise ConfigError(f"There is no clip to pack (left out: {dict(filtered)}). Check the source and the filters.")
+    command = hashlib.sha256(repr([command, settings, buckets]).encode()).hexdigest()
+    if buckets == 1:
+        if Folder(folder / "bucket1", folder.storage).names():
+            raise ConfigError(f"{folder} already holds a dataset in buckets. Choose another folder.")
+        shards = plan_shards(clips, settings, base.shards, base.file_ids) if base else plan_shards(clips, settings)
+        return [Job(folder, clips, shards, settings, base, command)]
+    low = min(clip.duration for clip in clips) if least is None else least
+    high = settings.max_duration or max(clip.duration for clip in clips)
+    bounds, jobs = [low + (high - low) / buckets * number for number in range(buckets)] + [high + 1e-5], []
+    for number in range(1, buckets + 1):
+        start, stop = bounds[number - 1 : number + 1]
+        if not (own := [clip for clip in clips if start <= clip.duration < stop]):
+            warnings.warn(f"No clip is from {start:g} to {stop:g} s long, so there is no bucket{number}.", stacklevel=3)
+            continue
+        most = len({clip.source for clip in own}) if settings.keep_files_together else len(own)
+        count = settings.num_shards and min(settings.num_shards, most)
+        narrowed = replace(settings, num_shards=count, min_duration=start, max_duration=stop)
+        home = Folder(folder / f"bucket{number}", folder.storage)
+        jobs.append(Job(home, own, plan_shards(own, narrowed), narrowed, None, command))
+    return jobs
+
+
+def _run(jobs: list[Job], pool: Workers, share: tuple[int, int]) -> bool:
+    """Write this part's shards, and the manifests if all shards are then there. Return whether they are."""
+    if not (due := [job for job in jobs if not job.is_finished]) and share[1] == 1:
+        warnings.warn(f"{jobs[0].folder} holds these clips already, so nothing is written.", stacklevel=3)
+    for job in due:
+        job.claim()
+    tasks = [job.task(shard) for job in due for shard in job.unwritten() if shard.number % share[1] == share[0]]
+    try:
+        results = pool.map("Packing", Task.run, tasks, [len(task.entries) for task in tasks])
+    except BaseException:
+        for task in tasks:
+            task.folder.remove_partials(task.name)
+        raise
+    if faults := [fault for own in results for fault in own]:
+        raise ManifestError(listing(faults, "cannot be packed. Mend them, and the same command carries on"))
+    for job in jobs:
+        if not job.is_finished and not job.unwritten():
+            job.finish()
+        if job.is_finished:
+            job.tidy()
+    return all(job.is_finished for job in jobs)

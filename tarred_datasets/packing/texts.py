@@ -4,13 +4,13 @@ import gzip
 import io
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.manifest.lines import encoding_of
+from tarred_datasets.packing.tables import tsv_cells
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.index import index_of
 from tarred_datasets.shards.member import Member, MemberView
@@ -20,8 +20,6 @@ from tarred_datasets.shards.storage import Storage
 _SUFFIXES = tuple(plain + zipped for plain in (".txt", ".tsv", ".jsonl", ".json") for zipped in ("", ".gz"))
 TEXTS = Kind("text file", (*_SUFFIXES, *TAR_SUFFIXES), ManifestError)
 _BUFFER = 1 << 16
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
-_CELL = re.compile(rf"({_QUOTED.pattern}|[^\t]*)\t")
 
 
 class Texts(NamedTuple):
@@ -110,20 +108,12 @@ def _json_field(lines: Iterator[str], key: str, member: Member) -> Iterator[str]
 
 
 def _column(lines: Iterator[str], field: str | int, member: Member) -> Iterator[str]:
-    """Quotes are text, unless they can only be a spreadsheet's: doubled, around a tab, or on every first-line cell."""
-    column = int(field) if str(field).isdecimal() else None
-    width, all_quoted = 0, False
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            yield from [""] * (column is not None)
-            continue
-        cells = line.split("\t")
-        all_quoted = all_quoted or (not width and all(_QUOTED.fullmatch(cell) for cell in cells))
-        if '"' in line and width and len(cells) > width:
-            cells = _CELL.findall(f"{line}\t")
-        cells = [_unquoted(cell) if all_quoted or '""' in cell or "\t" in cell else cell for cell in cells]
+    column, width = int(field) if str(field).isdecimal() else None, 0
+    for number, cells in enumerate(tsv_cells(lines), 1):
         width = width or len(cells)
-        if column is None:
+        if not cells:
+            yield from [""] * (column is not None)
+        elif column is None:
             header = [name.strip().casefold() for name in cells]
             if str(field).casefold() not in header:
                 raise ManifestError(
@@ -137,7 +127,3 @@ def _column(lines: Iterator[str], field: str | int, member: Member) -> Iterator[
             )
         else:
             yield cells[column]
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell

@@ -14,8 +14,9 @@ import numpy as np
 from tarred_datasets.packing.output import TarWriter, write_tar
 from tarred_datasets.packing.tokenizing import Row, blocks
 from tarred_datasets.plan.hashing import derive, permutation
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.writing import Folder
 from tarred_datasets.text.chunks import narrowest
 from tarred_datasets.text.store import BORDERS, TOKENS
 
@@ -74,7 +75,7 @@ def write_nemo_chunks(rows: Iterable[Row], folder: Path, lines: int, shards: int
     with contextlib.ExitStack() as stack:
         for number, chunk in enumerate(_groups(rows, lines)):
             if number < shards:
-                writers.append(stack.enter_context(TarWriter.to(folder / f"text_{number}.tar")))
+                writers.append(stack.enter_context(TarWriter.to(Folder(folder), f"text_{number}.tar")))
             tokens = _joined([row[0] for row in chunk])
             writers[number % shards].add(*_npy(f"chunk_{number}.npy", tokens))
             counts[number] = len(tokens)

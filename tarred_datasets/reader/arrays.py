@@ -1,32 +1,18 @@
-"""Arrays that are converted only once, straight into their row of a padded batch."""
+"""Samples to padded batches, in memory from an allocator."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 from torch.utils.data import default_collate
 
+from tarred_datasets.reader.deferred import Array, Deferred
+
 F = TypeVar("F", bound=Callable[..., Any])
-Array: TypeAlias = NDArray[Any]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], Array]
 """Like `numpy.empty`. A Loader hands out recycled memory, which its workers share with the trainer."""
-
-
-class Deferred(ABC):
-    """An array whose shape is known and whose values have not been read yet."""
-
-    __slots__ = ()
-    shape: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    @abstractmethod
-    def write(self, out: Array) -> None:
-        """Fill `out`, which is contiguous and has this shape."""
 
 
 def write(item: Deferred | Array | torch.Tensor, out: Array) -> None:
@@ -49,15 +35,6 @@ def is_direct(collate_fn: object) -> bool:
 def further_fields(fields: Sequence[Sequence[Any]]) -> list[Any]:
     """Collate what a transform has added to the end of its samples."""
     return [default_collate(list(field)) for field in fields]
-
-
-def realise(item: Deferred | Array | torch.Tensor, dtype: DTypeLike) -> Array:
-    """Return `item` as a contiguous, writable array."""
-    if isinstance(item, Deferred):
-        out = np.empty(item.shape, dtype)
-        item.write(out)
-        return out
-    return np.require(item.numpy() if isinstance(item, torch.Tensor) else item, dtype, ("C", "W"))
 
 
 def columns(samples: Sequence[Any], fields: int) -> list[tuple[Any, ...]]:

@@ -74,17 +74,22 @@ class Cache:
             weakref.finalize(self.space, _end_run, self.folder, self._run, os.getpid())
         return "".join(runs[:1]) + hashlib.sha256(text.encode()).hexdigest()[:40]
 
-    def table(self, kind: str, key: object, build: Callable[[], pa.Table]) -> Stored:
-        """Return the stored table for `key`. If there is no sound one, a single process builds it as the rest wait."""
+    def table(
+        self, kind: str, key: object, build: Callable[[], pa.Table], also: str | None = None, quiet: bool = False
+    ) -> Stored:
+        """Return the stored table for `key`. If there is no sound one, a single process builds it as the rest wait.
+
+        `also` is another cache to look in. A `quiet` table is too cheap to warn about if it cannot be stored.
+        """
         path = self.folder / kind / f"{self.name(key)}.arrow"
-        if stored := _load_if_sound(path):
+        if stored := _load_if_sound(path) or (also and _load_if_sound(Path(also, kind, path.name))):
             return stored
         with contextlib.ExitStack() as stack:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
             except (OSError, NotImplementedError) as error:
-                self._warn(error)
+                self._warn(error, quiet)
                 return Stored(build())
             if stored := _load_if_sound(path):
                 return stored
@@ -93,7 +98,7 @@ class Cache:
                 _save(table, path)
                 return _load(path, verify=False)
             except OSError as error:
-                self._warn(error)
+                self._warn(error, quiet)
                 return Stored(table)
 
     def contents(self) -> dict[str, tuple[int, int]]:
@@ -118,7 +123,9 @@ class Cache:
             if _OURS.fullmatch(name := path.relative_to(self.folder).as_posix()) and path.is_file():
                 yield name.partition("/")[0], path
 
-    def _warn(self, error: Exception) -> None:
+    def _warn(self, error: Exception, quiet: bool) -> None:
+        if quiet:
+            return
         warnings.warn(
             f"Cannot write to the cache in {self.folder} ({getattr(error, 'strerror', None) or error}), so every "
             "start builds its indexes again. Point cache_dir or TARRED_CACHE_DIR at a writable folder.",

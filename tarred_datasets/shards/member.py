@@ -1,7 +1,9 @@
 """The bytes of one sample, wherever they are."""
 
+import functools
 import io
 import os
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -67,6 +69,10 @@ class Member:
     def head(self, size: int) -> bytes:
         """The first bytes, for when the rest is not wanted now and so should not be fetched along."""
         return self.files.read(self.file, self.start, min(size, self.size), 0)
+
+    def checksum(self) -> int:
+        """Its CRC-32."""
+        return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), self.pieces(), 0)
 
     def pieces(self) -> Iterator[bytes]:
         return (self.read(start, _PIECE) for start in range(0, self.size, _PIECE))

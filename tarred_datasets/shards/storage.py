@@ -76,6 +76,15 @@ class Storage:
         spool = Spool(self.cache.name(["decompressed", file]), self.cache.space, file.location, source)
         return File(file.location, size, 0, spool)
 
+    def exists(self, location: str) -> bool:
+        if urls.is_local(location):
+            return os.path.isfile(location)
+        try:
+            self.client(location).describe(location)
+        except (Refused, IsADirectoryError):
+            return False
+        return True
+
     def read_small(self, location: str) -> bytes | None:
         """A whole file without caching it, or None if it is not there."""
         try:

@@ -45,8 +45,17 @@ class StoredIndex:
         ) and all(type(start) is int and 0 <= start <= self.size for start, _ in self.probes)
 
 
+def name_of(shard_name: str) -> str:
+    return f"{FOLDER}/{shard_name}.json"
+
+
 def location_of(shard: str) -> str:
-    return urls.join(urls.parent(shard), f"{FOLDER}/{urls.base_name(shard)}.json")
+    return urls.join(urls.parent(shard), name_of(urls.base_name(shard)))
+
+
+def catalog_folder(manifest: str) -> str:
+    """Where `tarred index` puts the tables of a local manifest. It is a cache that is only read."""
+    return os.path.join(os.path.dirname(manifest).removesuffix("/sharded_manifests"), FOLDER, "catalog")
 
 
 def probes_of(read: Callable[[int, int], bytes], size: int, starts: Sequence[int] | None) -> list[list[int]]:

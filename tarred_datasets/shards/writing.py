@@ -1,16 +1,26 @@
-"""Files that appear only when they are complete."""
+"""Files that appear only when they are complete, on a disk or in an object store."""
 
 import contextlib
+import glob
+import os
+import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from tarred_datasets.errors import ShardError
+from tarred_datasets.errors import ConfigError, ShardError
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.fetch.retries import Refused
+from tarred_datasets.shards.patterns import PathLike
+from tarred_datasets.shards.storage import Storage
+
+_ATOMIC_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}.partial")  # Others may write the same file.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -21,3 +31,74 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise ShardError(f"{path} cannot be written: {error.strerror}. Check the space and permissions.") from error
+
+
+class Folder:
+    """A folder to write to. Names are relative to it, and may have subfolders."""
+
+    def __init__(self, location: PathLike, storage: Storage | None = None) -> None:
+        text = os.fspath(location).removeprefix("file://")
+        if urls.is_http(text) or text.startswith(urls.PIPE):
+            raise ConfigError(f"{urls.shown(text)} cannot be written to. Give a folder, or an object store's URL.")
+        self.storage = storage or Storage()
+        self.is_local = not urls.is_url(text)
+        self.location = os.path.abspath(os.path.expanduser(text)) if self.is_local else text.removesuffix("/")
+
+    def __str__(self) -> str:
+        return urls.shown(self.location)
+
+    def __truediv__(self, name: str) -> str:
+        return urls.join(self.location, name)
+
+    def names(self, subfolder: str = "") -> list[str]:
+        """The files directly in the folder, or in a subfolder."""
+        if self.is_local:
+            return [path.name for path in Path(self.location, subfolder).glob("*") if not path.is_dir()]
+        with contextlib.suppress(Refused):
+            return list(map(urls.base_name, self.storage.store.list(self / f"{subfolder}/*".lstrip("/"))))
+        return []
+
+    def read(self, name: str) -> bytes | None:
+        return self.storage.read_small(self / name)
+
+    def write(self, name: str, content: bytes) -> None:
+        with self.create(name) as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        if self.is_local:
+            with whole_file(Path(self / name)) as file:
+                yield file
+            return
+        try:
+            with tempfile.TemporaryFile() as staged:
+                yield staged
+                staged.flush()
+                self.storage.store.call(self / name, lambda system, path: self._upload(staged, system, path))
+        except OSError as error:
+            raise ShardError(
+                f"{self}/{name} cannot be staged: {error.strerror}. Set TMPDIR to a larger disk."
+            ) from None
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(Refused, FileNotFoundError):
+            if self.is_local:
+                os.unlink(self / name)
+            else:
+                self.storage.store.call(self / name, lambda system, path: system.rm_file(path))
+
+    def remove_partials(self, name: str) -> None:
+        """Remove what killed writers have left of a file."""
+        for path in glob.glob(f"{glob.escape(self / ('.' + name))}.*.partial") if self.is_local else ():
+            Path(path).unlink(missing_ok=True)
+
+    def _upload(self, staged: BinaryIO, system: Any, path: str) -> None:
+        staged.seek(0)
+        source = f"/dev/fd/{staged.fileno()}"
+        if self.location.partition("://")[0] in _ATOMIC_STORES:
+            system.put_file(source, path)
+        else:
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.put_file(source, f"{path}.partial")
+            system.mv(f"{path}.partial", path)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.member import Member
 from tarred_datasets.text.pickles import unpickle
 

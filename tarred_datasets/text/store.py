@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.manifest.members import Members
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.lists import ShardList
 from tarred_datasets.shards.member import Member

@@ -13,7 +13,7 @@ from tarred_datasets.audio.augment.bank import Bank
 from tarred_datasets.audio.augment.base import Perturbation, span
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.manifest.transcripts import ASRAudioText
-from tarred_datasets.reader.arrays import Array
+from tarred_datasets.reader.deferred import Array
 from tarred_datasets.shards.patterns import Paths
 
 

@@ -13,7 +13,7 @@ from tarred_datasets.errors import DecodeError
 from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.catalog import open_rows
 from tarred_datasets.manifest.transcripts import ASRAudioText
-from tarred_datasets.reader.arrays import Array, realise
+from tarred_datasets.reader.deferred import Array, realise
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.lists import find_shards
 from tarred_datasets.shards.patterns import Paths

@@ -1,0 +1,102 @@
+"""`tarred verify`."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tarred_datasets.cli.datasets import find_dataset
+from tarred_datasets.cli.terminal import Misuse, dataset_options, json_option, line, workers_option
+from tarred_datasets.errors import TarredError
+
+
+@click.command()
+@click.argument("dataset")
+@click.argument("manifests", nargs=-1, metavar="[MANIFEST]...")
+@click.option("--quick", is_flag=True, help="Decode nothing. WAV and FLAC are still checked by their headers.")
+@click.option("--labels", help="The characters that texts may have: as they are, as a JSON list, or a file of either.")
+@click.option(
+    "--tolerance", type=click.FloatRange(0), default=0.1, show_default=True, help="For durations, in seconds."
+)
+@click.option("--by-content", is_flag=True, help="Also find the same audio under different names.")
+@click.option("--write-good", metavar="FILE", help="Write a manifest of the lines that are fine.")
+@json_option
+@workers_option
+@dataset_options
+def verify(
+    dataset: str,
+    manifests: tuple[str, ...],
+    labels: str | None,
+    write_good: str | None,
+    as_json: bool,
+    workers: int | None,
+    manifest: str | None,
+    storage_options: Any,
+    **options: Any,
+) -> None:
+    """List all that is wrong with DATASET: a folder, or tars and their MANIFEST.
+
+    Exits with 0 if it is clean, 1 on findings, and 2 if it could not be checked.
+
+    \b
+    Examples:
+      tarred verify data/train --labels " abcdefghijklmnopqrstuvwxyz'"
+      tarred verify 'data/audio_{0..511}.tar' data/all.json --quick --write-good good.json
+    """
+    from tarred_datasets.packing.output import json_lines
+    from tarred_datasets.packing.workers import Workers
+    from tarred_datasets.shards.writing import whole_file
+    from tarred_datasets.tools.verify import verify
+
+    try:
+        located = find_dataset(dataset, [*manifests, *filter(None, [manifest])] or None, storage_options)
+        if located.manifests is None and (write_good or labels):
+            raise Misuse("--labels and --write-good need a manifest, and none was found. Name it.")
+        if write_good and os.path.exists(write_good):
+            raise Misuse(f"{write_good!r} exists already. Remove it, or choose another name.")
+        verdict = verify(located, _labels(labels), workers=Workers(workers), **options)
+        good = json_lines(verdict.good_lines()) if write_good else b""
+        if write_good:
+            with whole_file(Path(write_good)) as file:
+                file.write(good)
+    except (TarredError, OSError) as error:
+        raise Misuse(error) from None
+    report = verdict.to_json() | ({"good_lines": good.count(b"\n")} if write_good else {})
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _print(report)
+    click.get_current_context().exit(1 if verdict.findings else 0)
+
+
+def _labels(given: str | None) -> set[str] | None:
+    from tarred_datasets.manifest.lines import read_utf8
+
+    if given is None:
+        return None
+    text = read_utf8(given).decode() if os.path.isfile(given) else given
+    try:
+        return set(map(str, json.loads(text))) if re.match(r'\s*\[\s*"', text) else _spelled(text)
+    except ValueError as error:
+        raise Misuse(f"--labels starts as a JSON list, but is not one: {error}.") from None
+
+
+def _spelled(text: str) -> set[str]:
+    return set(text.splitlines()) - {""} if len(text.splitlines()) > 1 else set(text.rstrip("\r\n"))
+
+
+def _print(report: dict[str, Any]) -> None:
+    for finding in report["findings"]:
+        line(f"{finding['kind']}: {finding['message']}")
+    lines = "no manifest" if report["lines"] is None else f"{report['lines']:,} lines"
+    line(
+        f"Checked {report['shards']:,} shards ({report['shards_with_checksums']:,} with checksums), "
+        f"{report['members']:,} members and {lines}."
+    )
+    counts = ", ".join(f"{count:,} {kind}" for kind, count in report["counts"].items())
+    line(f"Found: {counts}." if counts else "Nothing is wrong.")
+    if "good_lines" in report:
+        line(f"Wrote {report['good_lines']:,} good lines.")

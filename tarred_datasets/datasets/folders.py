@@ -1,0 +1,94 @@
+"""What a folder, a pattern of tars or a manifest holds, for the commands that take any of them."""
+
+import glob
+import itertools
+import os
+from dataclasses import dataclass
+
+from tarred_datasets.datasets.sidecars import SidecarManifest, clips_of
+from tarred_datasets.manifest.audio import AudioManifest
+from tarred_datasets.manifest.catalog import Catalog
+from tarred_datasets.manifest.transcripts import ASRAudioText
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.index import index_of
+from tarred_datasets.shards.lists import ShardList, find_shards
+from tarred_datasets.shards.patterns import MANIFESTS, Exact, Paths, natural_key
+from tarred_datasets.shards.storage import Storage
+
+
+@dataclass
+class Located:
+    """Speech has `manifests`, unless its transcripts are in the tars. Text has `metadata`."""
+
+    paths: Paths
+    shards: ShardList
+    manifests: Paths | None
+    metadata: str | None
+    storage: Storage
+
+    def has_transcripts(self) -> bool:
+        """Whether the first clip in the tars has a transcript or label beside it."""
+        clips = clips_of(index_of(self.shards.shards[0], self.storage), OpenFiles())
+        return any(sidecars for _, sidecars in itertools.islice(clips, 1))
+
+    def manifest(self) -> AudioManifest:
+        if self.manifests is None:
+            return SidecarManifest(self.shards.shards, self.storage, strict=True)
+        return AudioManifest(self.manifests, self.storage)
+
+    def catalog(self) -> Catalog:
+        """Every line. A fault of a shard is raised only for the rows that it has taken away."""
+        return Catalog(ASRAudioText(self.manifest()), self.shards, self.storage, strict=False)
+
+
+def manifest_name(version: int) -> str:
+    return f"tarred_audio_manifest_version_{version}.json" if version else "tarred_audio_manifest.json"
+
+
+def latest_version(folder: str, storage: Storage) -> int | None:
+    """The version of the folder's last manifest: each append adds one."""
+    if urls.is_local(folder):
+        names = (name.removesuffix(".json") for name in glob.glob("tarred_audio_manifest*.json", root_dir=folder))
+        suffixes = (name.removeprefix("tarred_audio_manifest").removeprefix("_version_") or "0" for name in names)
+        return max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=None)
+    version = 0
+    while storage.exists(urls.join(folder, manifest_name(version))):
+        version += 1
+    return version - 1 if version else None
+
+
+def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
+    metadata, text = None, os.path.expanduser(dataset) if isinstance(dataset, str | os.PathLike) else ""
+    if urls.base_name(text).lower().endswith(MANIFESTS.suffixes) and not text.startswith(urls.PIPE):
+        file = storage.find(text, MANIFESTS)[0].address
+        dataset = urls.parent(file).removesuffix("/sharded_manifests")
+        metadata, manifest = (file, None) if urls.base_name(file).startswith("metadata") else (None, text)
+    elif text and (buckets := glob.glob(os.path.join(glob.escape(text), "bucket[0-9]*/"))):
+        dataset = sorted(buckets, key=natural_key)
+    shards = find_shards(dataset, storage)
+    piped = any(shard.location.startswith(urls.PIPE) for shard in shards.shards)
+    if manifest is None and metadata is None and not piped:
+        folders = list(dict.fromkeys(urls.parent(shard.address) for shard in shards.shards))
+        found = [_manifest_in(folder, storage) for folder in folders]
+        manifest = [own for own in found if own] if any(found) else None
+        metadata = None if manifest else _metadata_in(folders[0], storage)
+    return Located(dataset, shards, manifest, metadata, storage)
+
+
+def _manifest_in(folder: str, storage: Storage) -> str | None:
+    if (version := latest_version(folder, storage)) is not None:
+        return Exact(urls.join(folder, manifest_name(version)))
+    if urls.is_local(folder) and os.path.isdir(sharded := urls.join(folder, "sharded_manifests")):
+        return sharded
+    return _only(folder, "*manifest*.json*")
+
+
+def _metadata_in(folder: str, storage: Storage) -> str | None:
+    plain = urls.join(folder, "metadata.json")
+    return Exact(plain) if storage.exists(plain) else _only(folder, "metadata*.json")
+
+
+def _only(folder: str, pattern: str) -> str | None:
+    names = glob.glob(pattern, root_dir=folder) if urls.is_local(folder) else []
+    return Exact(urls.join(folder, names[0])) if len(names) == 1 else None

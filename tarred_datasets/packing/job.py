@@ -1,0 +1,175 @@
+"""Writing one planned dataset, so that a killed run carries on, parts can share it, and no other is overwritten.
+
+While it is unfinished, `.tarred_pack/` holds the command that owns the folder and a receipt for each finished shard.
+The manifest is written last. `tarred_datasets.yaml` then says which contents gave which manifest.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import yaml
+
+from tarred_datasets.datasets.folders import manifest_name
+from tarred_datasets.errors import ConfigError, DecodeError, ShardError
+from tarred_datasets.packing import layout
+from tarred_datasets.packing.clips import Clip
+from tarred_datasets.packing.conversion import Conversion
+from tarred_datasets.packing.output import TarWriter
+from tarred_datasets.packing.sharding import Entry, Settings, Shard
+from tarred_datasets.shards import stored_index
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.writing import Folder
+
+FORMAT_VERSION = 1
+
+WORK = ".tarred_pack"
+_OWN = "tarred_datasets.yaml"
+_SHARD = re.compile(r"audio_(\d+)\.tar")
+_DATASET = re.compile(r"audio_\d+\.tar.*|tarred_audio_manifest.*|metadata.*\.(yaml|json)")
+
+
+@dataclass
+class Job:
+    folder: Folder
+    clips: Sequence[Clip]
+    shards: Sequence[Shard]
+    settings: Settings
+    base: layout.Base | None
+    command: str
+
+    @cached_property
+    def manifest(self) -> str:
+        """Its name. Contents that were packed here before keep the manifest that they gave."""
+        return self._finished_as() or self.new_manifest
+
+    @property
+    def new_manifest(self) -> str:
+        return manifest_name(self._version)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished_as() is not None
+
+    def claim(self) -> None:
+        """Raise unless the folder is free, or holds an unfinished run of this command."""
+        names = self.folder.names()  # Before the owner is read: another part writes that first.
+        owner = self.folder.read(f"{WORK}/command")
+        if self.base:
+            names = [name for name in names if name == self.manifest or self._is_new_shard(name)]
+        taken = [name for name in names if _DATASET.fullmatch(name)]
+        if owner not in (None, self.command.encode()) or self.manifest in names or (owner is None and taken):
+            if self.is_finished:
+                return
+            what = "a dataset" if self.manifest in names or owner is None else "an unfinished run of another command"
+            raise ConfigError(f"{self.folder} already holds {what}. Choose another folder, or remove it first.")
+        self.folder.write(f"{WORK}/command", self.command.encode())
+
+    def unwritten(self) -> list[Shard]:
+        if self.settings.only_manifests:
+            return []
+        present, receipts = set(self.folder.names()), set(self.folder.names(WORK))
+        return [shard for shard in self.shards if shard.name not in present or self._receipt(shard) not in receipts]
+
+    def task(self, shard: Shard) -> "Task":
+        return Task(self.folder, shard.name, shard.entries, self.settings.conversion, self._receipt(shard))
+
+    def finish(self) -> None:
+        folder, own = self.folder, {shard.name for shard in self.shards}
+        for name in filter(self._is_new_shard, set(folder.names()) - own):  # From a run on a longer input.
+            folder.remove(name)
+            folder.remove(stored_index.name_of(name))
+        for shard in self.shards if self.settings.shard_manifests else ():
+            folder.write(f"sharded_manifests/manifest_{shard.number}.json", shard.lines)
+        durations = [clip.duration for clip in self.clips]
+        per_shard = min(
+            shard.samples for shard in self.shards[: -1 if len(own) > 1 and not self.settings.num_shards else None]
+        )
+        # The time of the newest input, not of this run, so that the same input gives the same bytes.
+        time = max((clip.source.file.version for clip in self.clips if not clip.source.name), default=0) / 1e9
+        described = layout.metadata(self.settings, durations, len(own), per_shard, time, self.base)
+        folder.write(layout.metadata_name(self._version), described)
+        packed = self._packed() | {self._contents: self.manifest}
+        folder.write(_OWN, yaml.safe_dump({"format": FORMAT_VERSION, "packed": packed}).encode())
+        with folder.create(self.manifest) as file:
+            file.writelines([self.base.lines if self.base else b"", *(shard.lines for shard in self.shards)])
+
+    def tidy(self) -> None:
+        for name in self.folder.names(WORK):
+            self.folder.remove(f"{WORK}/{name}")
+        with contextlib.suppress(OSError):
+            os.rmdir(self.folder / WORK)
+
+    @property
+    def _version(self) -> int:
+        return self.base.version + 1 if self.base else 0
+
+    @cached_property
+    def _contents(self) -> str:
+        """A digest of the clips and settings, which does not depend on what they are appended to."""
+        digest = hashlib.sha256(json.dumps(asdict(self.settings)).encode())
+        for start in range(0, len(self.clips), 4096):
+            clips = self.clips[start : start + 4096]
+            facts = [(os.path.basename(c.written), c.source.name, c.source.size, c.duration, c.record) for c in clips]
+            digest.update(json.dumps(facts).encode())
+        return digest.hexdigest()[:32]
+
+    def _packed(self) -> dict[str, Any]:
+        with contextlib.suppress(yaml.YAMLError, TypeError, ValueError, AttributeError):
+            return dict(yaml.safe_load(self.folder.read(_OWN) or b"{}").get("packed", {}))
+        return {}
+
+    def _finished_as(self) -> str | None:
+        name = packed.get(self._contents) if (packed := self._packed()) else None
+        return name if name in self.folder.names() else None
+
+    def _is_new_shard(self, name: str) -> bool:
+        return (match := _SHARD.fullmatch(name)) is not None and int(match[1]) >= self.shards[0].number
+
+    def _receipt(self, shard: Shard) -> str:
+        receipts = vars(self).setdefault("_receipts", {})
+        if shard.number not in receipts:
+            receipts[shard.number] = f"{shard.number}-{shard.recipe(self.settings.conversion)[:32]}"
+        return str(receipts[shard.number])
+
+
+@dataclass
+class Task:
+    """One shard to write, in any process."""
+
+    folder: Folder
+    name: str
+    entries: list[Entry]
+    conversion: Conversion
+    receipt: str
+
+    def run(self) -> list[str]:
+        """Return the faults of all its bad clips. With any, the shard is not written."""
+        for stale in self.folder.names(WORK):
+            if stale.partition("-")[0] == self.receipt.partition("-")[0]:
+                self.folder.remove(f"{WORK}/{stale}")
+        faults: list[str] = []
+        with contextlib.suppress(_Abandoned), OpenFiles() as files, TarWriter.to(self.folder, self.name) as writer:
+            for name, source, offset, duration, place in self.entries:
+                try:
+                    member = self.conversion.apply(source.open(files), name.rpartition(".")[2], offset, duration)
+                    if not faults:
+                        writer.add(name, member)
+                    files.confirm()
+                except (DecodeError, ShardError) as error:
+                    faults.append(f"{place}: {error}")
+            if faults:
+                raise _Abandoned
+        if not faults:
+            self.folder.write(f"{WORK}/{self.receipt}", b"")
+        return faults
+
+
+class _Abandoned(Exception):
+    pass

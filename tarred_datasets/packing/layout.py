@@ -1,0 +1,106 @@
+"""The files of NeMo's tarred layout, other than the shards: their names, the metadata, and a dataset to append to."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from tarred_datasets.datasets.folders import latest_version, manifest_name
+from tarred_datasets.errors import ManifestError
+from tarred_datasets.manifest.audio import file_id, number
+from tarred_datasets.manifest.lines import records
+from tarred_datasets.packing.output import json_lines
+from tarred_datasets.packing.sharding import Settings
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.patterns import MANIFESTS, Exact, PathLike
+from tarred_datasets.shards.storage import Storage
+
+
+class Base(NamedTuple):
+    """A dataset that is being appended to."""
+
+    folder: str
+    lines: bytes
+    file_ids: set[str]
+    shards: int
+    per_shard: int
+    metadata: dict[str, Any]
+
+    @property
+    def version(self) -> int:
+        return int(self.metadata.get("version") or 0)
+
+
+def metadata_name(version: int) -> str:
+    return f"metadata_version_{version}.yaml" if version else "metadata.yaml"
+
+
+def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage) -> Base:
+    """`given` is a packed folder, whose latest version is taken, or one of its manifests."""
+    manifest = str(given)
+    if not urls.base_name(manifest).lower().endswith(MANIFESTS.suffixes):
+        manifest = urls.join(manifest, manifest_name(latest_version(manifest, storage) or 0))
+    (file,) = storage.find(Exact(manifest), MANIFESTS)
+    folder, lines = urls.parent(file.address), [record for _, record in records(file)]
+    numbers = np.array([number(line.get("shard_id")) for line in lines], float)
+    if not len(lines) or np.isnan(numbers).any():
+        raise ManifestError(f"{file.location} has lines without a shard_id. Append to a packed dataset's manifest.")
+    suffix = urls.base_name(manifest).partition("_version_")[2].partition(".")[0]
+    version = int(suffix) if suffix.isdecimal() else 0
+    path = str(metadata_path or urls.join(folder, metadata_name(version)))
+    try:
+        stored = storage.read_small(path)
+        absent = stored is None and not metadata_path
+        metadata: dict[str, Any] = {"version": version} if absent else dict(yaml.safe_load(stored or ""))
+        config = metadata["dataset_config"] = dict(metadata.get("dataset_config") or {})
+        shards = max(int(numbers.max()) + 1, int(config.get("num_shards") or 0))
+        per_shard = int(metadata.get("num_samples_per_shard") or -(-len(lines) // shards))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise ManifestError(f"{urls.shown(path)} is not a dataset's metadata. Check the path.") from None
+    names = {file_id(str(line.get("audio_filepath"))) for line in lines}
+    return Base(folder, json_lines(lines), names, shards, max(per_shard, 1), metadata)
+
+
+def metadata(
+    settings: Settings, durations: Sequence[float], shards: int, per_shard: int, time: float, base: Base | None = None
+) -> bytes:
+    """What NeMo's converter writes. NeMo refuses keys here that it does not know."""
+    bins = _bins(durations, settings.dynamic_buckets_num)
+    old = dict(base.metadata) if base else {}
+    config = {
+        "num_shards": shards + (base.shards if base else 0),
+        "shuffle": settings.shuffle,
+        "max_duration": settings.max_duration,
+        "min_duration": settings.min_duration,
+        "shuffle_seed": settings.shuffle_seed if settings.shuffle else None,
+        "sort_in_shards": settings.sort_in_shards or settings.sort_by_duration,
+        "slice_with_offset": settings.conversion.sliced,
+        "shard_manifests": settings.shard_manifests,
+        "keep_files_together": settings.keep_files_together,
+        "force_codec": settings.conversion.codec,
+        "use_lhotse": bool(bins),
+        "use_bucketing": bool(bins),
+        "num_buckets": len(bins) + 1 if bins else None,
+        "bucket_duration_bins": bins or None,
+    }
+    content = {
+        "created_datetime": datetime.datetime.fromtimestamp(time, datetime.UTC).strftime("%m-%d-%Y %H-%M-%S"),
+        "version": base.version + 1 if base else 0,
+        "num_samples_per_shard": base.per_shard if base else per_shard,
+        "is_concatenated_manifest": base is not None,
+        "dataset_config": config,
+        "history": [*(old.pop("history", None) or []), old] if base else [],
+    }
+    return yaml.safe_dump(content, sort_keys=False).encode()
+
+
+def _bins(durations: Sequence[float], buckets: int) -> list[float]:
+    """Borders between buckets of equal total duration."""
+    ordered = np.sort(durations)
+    if buckets < 2 or not len(ordered):
+        return []
+    totals = np.cumsum(ordered)
+    borders = ordered[np.searchsorted(totals, totals[-1] * np.arange(1, buckets) / buckets)]
+    return [float(border) for border in np.unique(borders.round(3)) if border > 0]

@@ -1,0 +1,141 @@
+"""Clips from Python objects: any iterable of samples, a torch dataset, or a Hugging Face dataset."""
+
+import importlib
+import json
+import os
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets.audio.encode import encode
+from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.manifest.lines import Record, as_utf8
+from tarred_datasets.manifest.matching import AUDIO_EXTENSIONS, is_audio
+from tarred_datasets.packing.clips import Gathered, Source
+from tarred_datasets.packing.sources import ALIASES, with_aliases
+from tarred_datasets.shards.files import File, describe
+
+_RATE_KEYS = ("sample_rate", "sampling_rate")
+_STARTS = {b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mp3", b"\xff": "mp3"}
+
+
+def gather_samples(source: Any, columns: Sequence[str] | None, staging: str, gathered: Gathered) -> None:
+    """Audio that is not a file yet is written to the file `staging`, so that memory stays bounded."""
+    file, samples = File(staging, 0, 0), _iterate(source)
+    with open(staging, "wb", buffering=0) as staged:
+        for number, sample in enumerate(samples):
+            place = f"sample {number}"
+            try:
+                record = gathered.renamed(_named(sample, columns))
+                if gathered.skips(record):
+                    continue
+                name, audio = _take_audio(record, number)
+                record = {key: _plain(key, value) for key, value in with_aliases(record).items()}
+                if isinstance(audio, str):
+                    gathered.add_file(record | {"audio_filepath": audio}, place, [])
+                else:
+                    # The name holds a checksum, by which a later run knows that a finished shard has the same audio.
+                    own = Source(file, f"{name} ({zlib.crc32(audio):08x})", staged.tell(), len(audio))
+                    gathered.add(record, place, name, own)
+                    _write(staged, audio)
+            except ManifestError as error:
+                gathered.faults.append(f"{place}: {error}")
+    whole = describe(staging)
+    gathered.clips = [
+        clip._replace(source=clip.source._replace(file=whole)) if clip.source.file is file else clip
+        for clip in gathered.clips
+    ]
+
+
+def _write(staged: Any, audio: bytes) -> None:
+    try:
+        rest = memoryview(audio)
+        while rest:
+            rest = rest[staged.write(rest) :]
+    except OSError as error:
+        raise ShardError(f"{staged.name} cannot be written: {error.strerror}. Free some space.") from None
+
+
+def _iterate(source: Any) -> Iterable[Any]:
+    if hasattr(source, "cast_column") and isinstance(source, Mapping):
+        raise ValueError(f"source must be one split of the Hugging Face dataset, got all of {list(source)}")
+    if hasattr(source, "cast_column"):  # Undecoded, its audio is packed as it was stored.
+        audio = importlib.import_module("datasets").Audio
+        for name, feature in (source.features or {}).items():
+            source = source.cast_column(name, audio(decode=False)) if isinstance(feature, audio) else source
+    if isinstance(source, Iterable) and not isinstance(source, Mapping):
+        return source
+    if isinstance(source, Mapping) or not hasattr(source, "__len__"):
+        raise ValueError(f"source must be paths, an iterable of samples or a dataset, got {type(source).__name__}")
+    return (source[index] for index in range(len(source)))
+
+
+def _named(sample: Any, columns: Sequence[str] | None) -> Mapping[str, Any]:
+    sample = sample._asdict() if hasattr(sample, "_asdict") and columns is None else sample
+    if isinstance(sample, Mapping):
+        return sample
+    if columns is None or not isinstance(sample, tuple | list) or len(sample) < len(columns):
+        raise ValueError(
+            "A sample must be a dict, or a tuple whose fields are named by columns, such as "
+            f"['audio', 'sample_rate', 'text']; got a {type(sample).__name__} and columns={columns!r}"
+        )
+    return dict(zip(columns, sample, strict=False))
+
+
+def _take_audio(record: Record, number: int) -> tuple[str, bytes | str]:
+    """Remove the audio from the record. Return a name for it, and its bytes or its path."""
+    keys = ("audio", *ALIASES["audio_filepath"], *sorted(AUDIO_EXTENSIONS))
+    key = next((key for key in keys if record.get(key) is not None), None)
+    if key is None:
+        raise ManifestError(f"none of its columns {list(record)} is the audio. Rename one to 'audio'.")
+    audio, rates = record.pop(key), [record.pop(name, None) for name in (*_RATE_KEYS, f"{key}_rate")]
+    name = str(record.pop("__key__", None) or record.get("id", number))
+    record.pop("__url__", None)
+    if "txt" in record:
+        record.setdefault("text", as_utf8(text) if isinstance(text := record.pop("txt"), bytes) else text)
+    if isinstance(audio, Mapping):
+        path, rates = audio.get("path"), [*map(audio.get, _RATE_KEYS), *rates]
+        name = os.path.splitext(os.path.basename(path))[0] if path else name
+        key = path.rpartition(".")[2] if path and is_audio(path) else key
+        audio = next((audio[own] for own in ("bytes", "array", "path") if audio.get(own) is not None), None)
+    if isinstance(audio, tuple) and len(audio) == 2 and np.ndim(audio[0]):
+        audio, rates = audio[0], [audio[1]]
+    if isinstance(audio, str | os.PathLike):
+        return name, os.fspath(audio)
+    if not isinstance(audio, bytes | bytearray):
+        return f"{name}.wav", _encoded(audio, next(filter(None, rates), None))
+    guess = next((own for start, own in _STARTS.items() if audio.startswith(start)), "wav")
+    return f"{name}.{key if key.lower() in AUDIO_EXTENSIONS else guess}", bytes(audio)
+
+
+def _encoded(audio: Any, rate: Any) -> bytes:
+    """WAV that holds the samples exactly."""
+    samples = np.asarray(audio.detach().cpu().numpy() if hasattr(audio, "detach") else audio)
+    if samples.dtype.name not in ("int16", "int32") and samples.dtype.kind != "f" or samples.ndim not in (1, 2):  # noqa: RUF021
+        raise ManifestError(f"its audio is {samples.dtype} of shape {samples.shape}. Give floats, int16 or a file.")
+    if not samples.size or not np.isfinite(samples).all():
+        raise ManifestError("its audio is empty, or has values that are not finite. Correct or remove it.")
+    if rate is None:
+        raise ManifestError("its audio is an array without a rate. Add a 'sample_rate' column.")
+    if samples.ndim == 2 and len(samples) < samples.shape[1]:  # Channels first, as torchaudio has them.
+        samples = samples.T
+    samples = (samples / 2 ** (8 * samples.itemsize - 1) if samples.dtype.kind == "i" else samples).astype(np.float32)
+    exact = not (samples * 32768 % 1).any() and samples.min() >= -1 and samples.max() < 1
+    try:
+        return encode(samples, int(rate), "wav", 16 if exact else 32)
+    except (TypeError, ValueError) as error:
+        raise ManifestError(f"its audio cannot be stored: {error}. Check its shape and rate.") from None
+
+
+def _plain(key: object, value: Any) -> Any:
+    def convert(item: Any) -> Any:
+        if isinstance(item, bytes):
+            return item.decode()
+        return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
+
+    try:
+        return json.loads(json.dumps(value, default=convert))
+    except (TypeError, ValueError):
+        raise ManifestError(f"its column {key!r} holds a {type(value).__name__}, which is not JSON. Drop it.") from None

@@ -1,0 +1,175 @@
+"""Which clips go into which shard, in what order and under what names."""
+
+import hashlib
+import itertools
+import json
+import os
+import random
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tarred_datasets.errors import ConfigError, DecodeError
+from tarred_datasets.manifest.labels import LABEL_KEYS
+from tarred_datasets.manifest.lines import Record
+from tarred_datasets.packing.clips import Clip, Source
+from tarred_datasets.packing.conversion import Conversion
+from tarred_datasets.packing.names import Namer
+from tarred_datasets.packing.output import json_lines
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.tar import BLOCK
+
+_TRIAL_CLIPS = 16
+_TAR_END = 10240 + 2 * BLOCK
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One of `num_shards`, `shard_clips` and `shard_bytes` is set."""
+
+    num_shards: int | None
+    shard_clips: int | None
+    shard_bytes: int | None
+    min_duration: float | None
+    max_duration: float | None
+    shuffle: bool
+    shuffle_seed: int
+    sort_in_shards: bool
+    sort_by_duration: bool
+    keep_files_together: bool
+    conversion: Conversion
+    dynamic_buckets_num: int
+    shard_manifests: bool
+    only_manifests: bool
+
+
+class Entry(NamedTuple):
+    """A member to write."""
+
+    name: str
+    source: Source
+    offset: float
+    duration: float
+    place: str
+
+
+class Shard(NamedTuple):
+    number: int
+    entries: list[Entry]
+    lines: bytes
+    samples: int
+
+    @property
+    def name(self) -> str:
+        return f"audio_{self.number}.tar"
+
+    def recipe(self, conversion: Conversion) -> str:
+        """Equal recipes give equal shards."""
+        sources = [
+            (
+                entry.name,
+                entry.offset,
+                entry.duration,
+                entry.source.size,
+                entry.source.name or entry.source.file.version,
+            )
+            for entry in self.entries
+        ]
+        return hashlib.sha256(json.dumps([sources, asdict(conversion)]).encode()).hexdigest()
+
+
+def plan_shards(clips: list[Clip], settings: Settings, first: int = 0, taken: Iterable[str] = ()) -> list[Shard]:
+    """Shards numbered from `first`, whose members have none of the `taken` names."""
+    groups = _grouped(clips) if settings.keep_files_together else [[clip] for clip in clips]
+    if settings.shuffle:
+        random.Random(settings.shuffle_seed).shuffle(groups)  # The order that NeMo's converter gives for this seed.
+    if settings.sort_by_duration:
+        groups.sort(key=lambda group: max(clip.duration for clip in group))
+    namer, shards = Namer((clip.written for clip in clips), taken), []
+    for number, (start, stop) in enumerate(itertools.pairwise(_cuts(groups, settings)), first):
+        own = [clip for group in groups[start:stop] for clip in group]
+        if settings.sort_in_shards:
+            own.sort(key=lambda clip: clip.duration)
+        shards.append(_shard(number, own, namer, settings))
+    return shards
+
+
+def _grouped(clips: list[Clip]) -> list[list[Clip]]:
+    by_file: dict[Source, list[Clip]] = {}
+    for clip in clips:
+        by_file.setdefault(clip.source, []).append(clip)
+    return list(by_file.values())
+
+
+def _cuts(groups: list[list[Clip]], settings: Settings) -> list[int]:
+    """The group that each shard starts with, and the end."""
+    if settings.shard_bytes:
+        return _cuts_by_bytes(groups, settings.shard_bytes, settings.conversion)
+    ends = np.cumsum([0, *map(len, groups)])
+    total = int(ends[-1])
+    if settings.shard_clips:
+        return sorted({*np.searchsorted(ends, range(0, total, settings.shard_clips)).tolist(), len(groups)})
+    count = settings.num_shards or 1
+    if len(groups) < count:
+        unit = "file(s)" if settings.keep_files_together else "line(s)"
+        raise ConfigError(f"{len(groups)} {unit} cannot fill {count} shard(s). Ask for fewer shards.")
+    numbers = np.arange(count + 1)
+    cuts = np.searchsorted(ends, numbers * (total // count) + np.minimum(numbers, total % count))
+    return list(map(int, np.minimum(np.maximum.accumulate(cuts - numbers), len(groups) - count) + numbers))
+
+
+def _cuts_by_bytes(groups: list[list[Clip]], most: int, conversion: Conversion) -> list[int]:
+    def amount(clip: Clip) -> float:
+        return clip.duration if conversion.sliced else clip.source.size
+
+    trial = [group[0] for group in groups[:: -(-len(groups) // _TRIAL_CLIPS)]] if conversion else []
+    sizes = [(size, amount(clip)) for clip in trial if (size := _converted_size(clip, conversion))]
+    ratio = sum(size for size, _ in sizes) / sum(own for _, own in sizes) if sizes else 1
+    cuts, used, held = [0], 0.0, set[Source]()
+    for at, group in enumerate(groups):
+        costs = [(clip.source, -(-amount(clip) * ratio // BLOCK) * BLOCK + BLOCK) for clip in group]
+        costs = costs if conversion.sliced else list(dict(costs).items())
+        more = sum(cost for source, cost in costs if conversion.sliced or source not in held)
+        if used and more and used + more > most - _TAR_END:
+            cuts, used, held, more = [*cuts, at], 0, set(), sum(cost for _, cost in costs)
+        used += more
+        held.update(source for source, _ in costs)
+    return [*cuts, len(groups)]
+
+
+def _converted_size(clip: Clip, conversion: Conversion) -> int:
+    with OpenFiles() as files:
+        extension = conversion.extension(clip.written.rpartition(".")[2].lower())
+        try:
+            return conversion.apply(clip.source.open(files), extension, clip.offset, clip.duration).size
+        except DecodeError:  # It is reported, with all others, when the shards are written.
+            return 0
+
+
+def _shard(number: int, clips: Sequence[Clip], namer: Namer, settings: Settings) -> Shard:
+    entries: dict[object, Entry] = {}
+    lines: list[Record] = []
+    uses, conversion = Counter[str](), settings.conversion
+    for clip in clips:
+        record = (
+            clip.record | {"duration": clip.duration} | ({"offset": clip.offset} if "offset" in clip.record else {})
+        )
+        key, part = clip.source, ""
+        if conversion.sliced:
+            record["source_audio_offset"] = record.pop("offset", 0.0)
+            part = f"_{clip.offset}_{clip.duration}".replace(".", "_")
+        if (key, part) not in entries:
+            name = namer.name(clip.written, part, conversion.extension)
+            entries[key, part] = Entry(name, clip.source, clip.offset, clip.duration, clip.place)
+        name = entries[key, part].name
+        uses[name] += 1
+        # NeMo's label classes find further segments only as -subN, and its text classes only under the same name.
+        if uses[name] > 1 and record.keys() & LABEL_KEYS:
+            name = f"-sub{uses[name] - 1}".join(os.path.splitext(name))
+        if settings.only_manifests:
+            record["abs_audio_filepath"] = clip.source.file.location
+        lines.append({"audio_filepath": name, **record, "shard_id": number})
+    return Shard(number, list(entries.values()), json_lines(lines), len(lines))

@@ -1,0 +1,116 @@
+"""Clips from files: manifests, tables, a LibriSpeech-style folder, or existing tars."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tarred_datasets.datasets.folders import Located, locate
+from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, Line
+from tarred_datasets.manifest.lines import Record, read_utf8, records
+from tarred_datasets.manifest.matching import is_audio, whole_recording
+from tarred_datasets.packing.clips import Gathered, Source
+from tarred_datasets.packing.tables import table_records, with_decimal_points
+from tarred_datasets.shards import urls
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.patterns import MANIFESTS, TAR_SUFFIXES, Kind, Paths, natural_key
+from tarred_datasets.shards.storage import Storage
+
+# What corpora call NeMo's keys. A column is renamed only if the key itself is absent.
+ALIASES = {
+    "audio_filepath": (
+        *PATH_KEYS,
+        "path",
+        "audio",
+        "audio_path",
+        "wav",
+        "wav_filename",
+        "file",
+        "file_name",
+        "filename",
+    ),
+    "text": ("text", "sentence", "transcript", "transcription"),
+    "duration": DURATION_KEYS,
+    "offset": ("offset",),
+    "label": ("label",),
+}
+
+_TABLES = tuple(plain + zipped for plain in (".csv", ".tsv") for zipped in ("", ".gz"))
+_INPUTS = Kind("input", (*MANIFESTS.suffixes, *_TABLES, *TAR_SUFFIXES), ManifestError)
+
+
+def gather_files(source: Paths, manifest: Paths | None, storage: Storage, gathered: Gathered) -> None:
+    if isinstance(source, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(source)):
+        if any(Path(folder).rglob("*.trans.txt")):
+            return _from_librispeech(Path(folder), gathered)
+        if any(Path(folder).glob("bucket[0-9]*/*.tar")):
+            return _from_tars(locate(source, manifest, storage), gathered)
+    files = [] if manifest is not None else storage.find(source, _INPUTS)
+    if not files or any(file.location.lower().endswith(TAR_SUFFIXES) for file in files):
+        return _from_tars(locate(source, manifest, storage), gathered)
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source) and len(files) > 1:
+        raise ManifestError(f"{source} holds {len(files)} manifests or tables, which may overlap. Name those to pack.")
+    for file in files:
+        _from_manifest(file, storage, gathered)
+    return None
+
+
+def with_aliases(record: Record) -> Record:
+    names = {key.casefold(): key for key in record}
+    for key, aliases in ALIASES.items():
+        if key not in record and (found := next((names[name] for name in aliases if name in names), None)):
+            record = {key if name == found else name: value for name, value in record.items()}
+    return record
+
+
+def _from_manifest(file: File, storage: Storage, gathered: Gathered) -> None:
+    folder = os.path.dirname(file.location)
+    gathered.inputs.append(file.location)
+    if not file.location.lower().endswith(_TABLES):
+        lines = ((line, gathered.renamed(record)) for line, record in records(file, faults=gathered.faults))
+        if urls.base_name(file.location).startswith("tarred_audio_manifest"):
+            return _from_tars(locate(file.address, None, storage), gathered)
+    else:
+        renamed = [old for old, new in gathered.rename.items() if new == "audio_filepath"]
+        rows = table_records(file, renamed or ALIASES["audio_filepath"], gathered.faults)
+        lines = ((line, with_decimal_points(with_aliases(gathered.renamed(row)))) for line, row in rows)
+    for line, record in lines:
+        gathered.add_file(record, f"{file.location}, line {line}", [folder, os.path.join(folder, "clips")])
+    return None
+
+
+def _from_librispeech(folder: Path, gathered: Gathered) -> None:
+    paths = sorted(folder.absolute().rglob("*"), key=lambda path: natural_key(str(path)))
+    gathered.inputs.append(str(folder.absolute()))
+    unlisted = {path.with_suffix(""): path for path in paths if is_audio(path.name)}
+    for path in (path for path in paths if path.name.endswith(".trans.txt") and not path.name.startswith(".")):
+        for line, name, text in _transcripts(path):
+            audio = unlisted.pop(path.parent / name, path.parent / f"{name}.flac")
+            record = {"audio_filepath": audio.name, "text": text, "speaker": name.partition("-")[0]}
+            gathered.add_file(gathered.renamed(record), f"{path}, line {line}", [str(path.parent)])
+    gathered.faults += [f"{path}: no .trans.txt beside it lists it. Add its line." for path in unlisted.values()]
+
+
+def _transcripts(path: Path) -> Iterator[tuple[int, str, str]]:
+    for line, raw in enumerate(read_utf8(str(path)).splitlines(), 1):
+        try:
+            words = raw.decode().split(None, 1)
+        except UnicodeDecodeError:
+            raise ManifestError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
+        if words:
+            yield line, words[0], "".join(words[1:]).strip()
+
+
+def _from_tars(located: Located, gathered: Gathered) -> None:
+    rows = located.catalog()
+    gathered.inputs += [shard.location for shard in rows.shards]
+    gathered.filtered.update(rows.filtered)
+    with OpenFiles() as files:
+        for row, line in enumerate(rows.lines().tolist()):
+            try:
+                member = rows.member(row, files)
+                record = gathered.renamed(Line(rows.manifest, line).filled())
+                source = Source(member.file, whole_recording(member.name), member.start, member.size)
+                gathered.add(record, f"{member}", source.name, source)
+            except (ShardError, ManifestError) as error:
+                gathered.faults.append(str(error))

@@ -1,0 +1,95 @@
+"""Where the work of a command runs: here, in forked processes, or on a Ray cluster."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tarred_datasets import arguments
+from tarred_datasets.errors import ConfigError, TarredError
+from tarred_datasets.shards.progress import progress_bar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_BY_DEFAULT = 32
+
+
+@dataclass
+class Workers:
+    count: int | None = None
+    progress: bool = True
+    ray: str | None = None
+
+    def map(self, title: str, function: Callable[[T], R], items: Sequence[T], sizes: Sequence[int]) -> list[R]:
+        """The results in order. The progress bar counts `sizes`."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        count = min(cores, _MOST_BY_DEFAULT) if self.count is None else arguments.whole("workers", self.count, 1)
+        finished: Iterator[tuple[int, R]]
+        if self.ray and items:
+            finished = _on_ray(self.ray, function, items)
+        elif min(count, len(items)) > 1 and not multiprocessing.current_process().daemon:
+            finished = _in_processes(min(count, len(items)), function, items)
+        else:
+            finished = ((at, function(item)) for at, item in enumerate(items))
+        results = {}
+        bar = progress_bar(title, sum(sizes), self.progress and bool(items))
+        with bar as advance, contextlib.closing(finished):  # type: ignore[type-var]
+            for at, result in finished:
+                results[at] = result
+                advance(sizes[at])
+        return [results[at] for at in range(len(items))]
+
+
+def _in_processes(count: int, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (os.getpid(),))
+    try:
+        futures = {pool.submit(function, item): at for at, item in enumerate(items)}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
+    except BrokenProcessPool:
+        raise TarredError("A worker was killed. If memory ran out, use fewer workers; then run this again.") from None
+    finally:
+        for process in list(pool._processes.values()):
+            process.kill()
+        pool.shutdown(cancel_futures=True)
+
+
+def _start(parent: int) -> None:
+    def follow() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    threading.Thread(target=follow, daemon=True).start()
+
+
+def _on_ray(address: str, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
+    try:
+        import ray
+    except ImportError:
+        raise ConfigError("Running on Ray needs the 'ray' extra. Install it.") from None
+    connected = ray.is_initialized()
+    try:
+        if not connected:
+            ray.init(address, logging_level="ERROR", log_to_driver=False)
+        task = ray.remote(max_retries=5)(lambda item: function(item))  # A task whose worker dies is run again.
+        pending: dict[Any, int] = {task.remote(item): at for at, item in enumerate(items)}
+        while pending:
+            (done,), _ = ray.wait(list(pending))
+            yield pending.pop(done), ray.get(done)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raise TarredError(f"Ray at {address} has failed: {' '.join(str(error).split())[:500]}") from None
+    finally:
+        if not connected:
+            ray.shutdown()

@@ -1,0 +1,1 @@
+"""What the commands do with an existing dataset: index, verify, inspect and unpack it."""

@@ -1,0 +1,151 @@
+"""What is wrong with one shard and the lines that it should hold."""
+
+import hashlib
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from tarred_datasets.audio.decode import Probe, decode, peek_header
+from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.manifest.catalog import match
+from tarred_datasets.manifest.matching import is_audio
+from tarred_datasets.reader.deferred import realise
+from tarred_datasets.shards import stored_index
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.index import Index, scanned
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.storage import Storage
+
+
+class Finding(NamedTuple):
+    """`line` is an index into the manifest's lines, or -1 for a finding about a shard or a member."""
+
+    kind: str
+    message: str
+    line: int = -1
+    shard: str | None = None
+    member: str | None = None
+
+
+class Listed(NamedTuple):
+    """A line. An absent offset or duration is NaN, and a `skipped` line only accounts for its member."""
+
+    line: int
+    path: str
+    offset: float
+    duration: float
+    skipped: bool
+
+
+@dataclass
+class Checked:
+    findings: list[Finding] = field(default_factory=list)
+    members: int = 0
+    damaged: bool = False
+    has_checksums: bool = False
+    clips: list[tuple[int, str, Probe | None, str]] = field(
+        default_factory=list
+    )  # With a line, a name and an identity.
+
+
+@dataclass
+class ShardCheck:
+    """Without a manifest, `lines` is None and every audio member is checked by itself."""
+
+    shard: File
+    lines: list[Listed] | None
+    storage: Storage
+    quick: bool
+    by_content: bool
+    tolerance: float
+
+    def run(self) -> Checked:
+        try:
+            with OpenFiles() as files:
+                return self._run(scanned(self.shard, self.storage), files)
+        except ShardError as error:
+            lost = (
+                self._finding("missing_member", f"{own.path!r} is lost with its shard.", own.line)
+                for own in self.lines or ()
+            )
+            return Checked([self._finding("damaged_tar", str(error)), *lost], damaged=True)
+
+    def _run(self, index: Index, files: OpenFiles) -> Checked:
+        result = Checked(members=len(index.names), damaged=bool(index.damage))
+        found = result.findings
+        found += [self._finding("damaged_tar", index.damage)] if index.damage else []
+        for name, count in Counter(index.names).items():
+            if count > 1:
+                found.append(
+                    self._finding("duplicate", f"{self.shard.location} holds {name!r} {count} times.", -1, name)
+                )
+        users = self._users(index, found)
+        stored = stored_index.load(self.shard, self.storage)
+        sums = dict(zip(stored.names, stored.checksums, strict=True)) if stored and stored.checksums else {}
+        result.has_checksums = bool(sums)
+        for name in sorted(sums.keys() - set(index.names)) if not index.damage else ():
+            found.append(self._finding("checksum", f"{self.shard.location} no longer holds {name!r}.", -1, name))
+        for at, place in enumerate(zip(index.names, index.starts, index.sizes, strict=True)):
+            member, lines = Member(files, index.file, *place), [own for own in users[at] if not own.skipped]
+            if member.name in sums and member.checksum() != sums[member.name]:
+                message = f"{member} has changed since it was packed."
+                found += [self._finding("checksum", message, n, member.name) for n in [o.line for o in lines] or [-1]]
+            elif lines:
+                found += self._check_clip(member, lines, result)
+            if not users[at] and is_audio(member.name) and not member.name.startswith("__MACOSX/"):
+                found.append(self._finding("unlisted_member", f"No line lists {member}.", -1, member.name))
+            files.confirm()
+        return result
+
+    def _users(self, index: Index, found: list[Finding]) -> dict[int, list[Listed]]:
+        """The lines of each member."""
+        users = defaultdict[int, list[Listed]](list)
+        if self.lines is None:
+            for at, name in enumerate(index.names):
+                users[at] += [Listed(-1, name, math.nan, math.nan, False)] * is_audio(name)
+            return users
+        faults: dict[int, str] = {}
+        members = match([own.path for own in self.lines], index.names, self.shard.location, faults)
+        for at, own in enumerate(self.lines):
+            users[members.item(at)].append(own._replace(skipped=own.skipped or at in faults))
+            if at in faults and not own.skipped:
+                kind = "ambiguous" if "ambiguous" in faults[at][:20] else "missing_member"
+                found.append(self._finding(kind, f"It lists {own.path!r}, {faults[at]}", own.line))
+        return users
+
+    def _check_clip(self, member: Member, lines: list[Listed], result: Checked) -> Iterator[Finding]:
+        try:
+            probe = peek_header(member) if self.quick and member.size else _decoded(member)
+        except DecodeError as error:
+            kind = "empty" if not member.size or "has no frames" in str(error) else "undecodable"
+            yield from (self._finding(kind, str(error), own.line, member.name) for own in lines)
+            return
+        content = hashlib.sha256(member.read()).hexdigest() if self.by_content else member.name
+        for own in lines:
+            offset, duration = (0 if math.isnan(value) else value for value in (own.offset, own.duration))
+            # A lone line without an offset claims the whole clip. Others claim only to lie within it.
+            excess = offset + duration - probe.seconds if probe else 0
+            whole = len(lines) == 1 and math.isnan(own.offset) and duration
+            if probe and (offset >= probe.seconds or (abs(excess) if whole else excess) > self.tolerance):
+                claim = f"{duration:g} s{f' from {offset:g} s' if offset else ''}"
+                message = f"It gives {claim}, but {member} is {probe.seconds:g} s long."
+                yield self._finding("duration", message, own.line, member.name)
+            # Packers may store one recording in several shards under one name, each time for other segments.
+            result.clips.append((own.line, member.name, probe, f"{content} {offset} {duration}"))
+
+    def _finding(self, kind: str, message: str, line: int = -1, member: str | None = None) -> Finding:
+        return Finding(kind, message, line, self.shard.location, member)
+
+
+def _decoded(member: Member) -> Probe:
+    if not member.size:
+        raise DecodeError(f"{member} is empty. Replace the clip, or remove its line.")
+    clip, rate = decode(member)
+    samples = realise(clip, np.float32)
+    if not np.isfinite(samples).all():
+        raise DecodeError(f"{member} has samples that are not finite. Replace the clip.")
+    return Probe(rate, math.prod(samples.shape[1:]), len(samples))

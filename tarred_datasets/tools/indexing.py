@@ -1,0 +1,66 @@
+"""Indexes and the catalog of existing tars, made ahead of time."""
+
+from functools import partial
+
+from tarred_datasets.datasets.folders import Located
+from tarred_datasets.errors import ConfigError, ShardError
+from tarred_datasets.manifest.audio import AudioManifest
+from tarred_datasets.manifest.catalog import Catalog
+from tarred_datasets.manifest.samples import SampleRows
+from tarred_datasets.manifest.transcripts import ASRAudioText
+from tarred_datasets.packing.workers import Workers
+from tarred_datasets.shards import stored_index, urls
+from tarred_datasets.shards.files import File, OpenFiles, peek
+from tarred_datasets.shards.index import index_of, scanned
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.patterns import MANIFESTS
+from tarred_datasets.shards.storage import Storage
+from tarred_datasets.shards.writing import Folder
+from tarred_datasets.text.metadata import Metadata
+from tarred_datasets.text.store import TokenStore
+
+
+def build_indexes(located: Located, beside: bool, checksums: bool, workers: Workers) -> int:
+    """Index the shards, beside them or in the storage's cache, and then the catalog. Return the members' count."""
+    shards, storage = located.shards.shards, located.storage
+    for shard in (shard for shard in shards if shard.size < 0):
+        raise ConfigError(f"{shard.location} is read anew in each run, so it cannot be indexed. Save it as a file.")
+    work = partial(_store, storage, checksums) if beside else partial(_cache, storage)
+    results = workers.map("Indexing", work, shards, [1] * len(shards))
+    if damage := [result for result in results if isinstance(result, str)]:
+        raise ShardError("\n".join([f"{len(damage)} shard(s) are damaged, and the rest are indexed:", *damage]))
+    if located.manifests is not None:
+        first = storage.find(located.manifests, MANIFESTS)[0]
+        home = Storage(stored_index.catalog_folder(first.location)) if beside and first.origin is None else storage
+        Catalog(ASRAudioText(AudioManifest(located.manifests, home)), located.shards, storage, False).digest(None)
+    elif not beside and located.metadata is not None:
+        if Metadata(located.metadata, storage).kind:
+            TokenStore(located.shards, storage, strict=True)
+    elif not beside:
+        SampleRows(located.shards, storage, strict=True)
+        if located.has_transcripts():
+            located.catalog()
+    return sum(map(int, results))
+
+
+def _cache(storage: Storage, shard: File) -> int | str:
+    index = index_of(shard, storage)
+    return index.damage or len(index.names)
+
+
+def _store(storage: Storage, take_checksums: bool, shard: File) -> int | str:
+    index, old = scanned(shard, storage), stored_index.load(shard, storage)
+    if index.damage:
+        return index.damage
+    members = index.names, index.starts, index.sizes
+    # The checksums from packing are the only witness of later damage, so they are never taken again.
+    checksums = old.checksums if old and (old.names, old.starts, old.sizes) == members else None
+    if checksums is None and take_checksums:
+        with OpenFiles() as files:
+            checksums = [Member(files, index.file, *member).checksum() for member in zip(*members, strict=True)]
+    plain = index.file == shard
+    probes = stored_index.probes_of(partial(peek, shard), shard.size, index.starts if plain else None)
+    stored = stored_index.StoredIndex(shard.size, None if plain else index.file.size, probes, *members, checksums)
+    name = stored_index.name_of(urls.base_name(shard.location))
+    Folder(urls.parent(shard.address), storage).write(name, stored.to_json())
+    return len(index.names)

@@ -1,0 +1,192 @@
+"""The figures of a dataset: speech, text or any samples."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tarred_datasets.audio.decode import probe
+from tarred_datasets.datasets.folders import Located
+from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.manifest import columns
+from tarred_datasets.manifest.catalog import Catalog
+from tarred_datasets.manifest.labels import LABEL_KEYS, label_name
+from tarred_datasets.manifest.members import Members
+from tarred_datasets.manifest.samples import SampleRows
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.order import Shards
+from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.setup import Setup
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.progress import progress_bar
+from tarred_datasets.text.chunks import PICKLE_SUFFIXES, as_tokens, describe_npy
+from tarred_datasets.text.metadata import Metadata
+from tarred_datasets.text.pickles import unpickle
+from tarred_datasets.text.store import TokenStore
+
+_BINS, _PLANNED_ROWS, _TYPICAL_BATCH = 20, 100_000, 32
+
+
+@dataclass
+class Survey:
+    """`lengths` has one number for each sample, in `unit`, and `bounds` says where each shard's samples start."""
+
+    kind: str
+    unit: str
+    lengths: Floats
+    bounds: Ints
+    shard_bytes: list[int]
+    filtered: dict[str, int]
+    tallies: dict[str, Counter[str]] = field(default_factory=dict)
+    fixed: str | None = None  # Why a cap on the padded size does not apply.
+    catalog: Catalog | None = None
+
+    @property
+    def cap(self) -> str:
+        return "batch_duration" if self.unit == "seconds" else "batch_tokens"
+
+    @property
+    def budget(self) -> int:
+        """A round cap that gives ordinary batches, and that the longest samples fit."""
+        wanted = max(_TYPICAL_BATCH * float(self.lengths.mean()), 2 * float(self.lengths.max()), 1)
+        step = 10 ** math.floor(math.log10(wanted))
+        return int(math.ceil(wanted / step) * step)
+
+    def per_shard(self) -> Floats:
+        return np.diff(np.concatenate([[0], np.cumsum(self.lengths)])[self.bounds])
+
+    def histogram(self) -> list[dict[str, float]]:
+        low, high = float(self.lengths.min()), float(self.lengths.max())
+        rough = max((high - low) / _BINS, 0.01 if self.unit == "seconds" else 1)
+        step = next(s for s in 10.0 ** math.floor(math.log10(rough)) * np.array([1, 2, 5, 10]) if s >= rough)
+        first, counts = low // step, np.bincount((self.lengths // step - low // step).astype(int))
+        edges = [round(float((first + at) * step), 6) for at in range(len(counts) + 1)]
+        return [{"from": a, "to": b, "count": int(n)} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
+
+    def padding(self, budget: float, bucketing: bool) -> float:
+        """The padding of a shuffled epoch on one rank, from the planner itself."""
+        stride = -(-len(self.lengths) // _PLANNED_ROWS)
+        costs = self.lengths[::stride]
+        cap: dict[str, Any] = {self.cap: budget if self.unit == "seconds" else max(int(budget), 1)}
+        planner = Planner(
+            Shards(-(-self.bounds // stride)), lambda _: costs, Setup(shuffle=True, bucketing=bucketing, **cap)
+        )
+        batches = planner.epoch(0).stream(0)
+        return max(0.0, 1 - float(costs.sum()) / max(float((batches.longest(costs) * batches.sizes).sum()), 1e-9))
+
+    def suggestions(self) -> list[dict[str, Any]]:
+        if self.fixed:
+            return [{"setting": "shuffle", "value": True, "why": self.fixed}]
+        why = f"about {self.budget / max(self.lengths.mean(), 1e-9):,.0f} samples a batch"
+        why += f" and {self.padding(self.budget, True):.1%} padding; raise it until the GPU is full"
+        found = [{"setting": self.cap, "value": self.budget, "why": why}]
+        found.append({"setting": "shuffle", "value": True, "why": "for training"})
+        usual = math.ceil(np.percentile(self.lengths, 99.5))
+        if self.unit == "seconds" and self.lengths.max() > 1.5 * usual:
+            why = f"leaves out the {np.count_nonzero(self.lengths > usual):,} clips that are far longer than the rest"
+            found.append({"setting": "max_duration", "value": usual, "why": why})
+        return found
+
+    def to_json(self) -> dict[str, Any]:
+        total = float(self.lengths.sum())
+        return {
+            "kind": self.kind,
+            "samples": len(self.lengths),
+            **({"hours": total / 3600} if self.unit == "seconds" else {self.unit: int(total)}),
+            "filtered": self.filtered,
+            "unit": self.unit,
+            "lengths": _spread(self.lengths),
+            "histogram": self.histogram(),
+            "shards": len(self.shard_bytes),
+            "bytes_on_disk": sum(self.shard_bytes),
+            "per_shard": {"samples": _spread(np.diff(self.bounds)), "length": _spread(self.per_shard())},
+            **{name: dict(tally.most_common()) for name, tally in self.tallies.items()},
+            "suggestions": self.suggestions(),
+        }
+
+
+def survey(located: Located) -> Survey:
+    sizes = [max(shard.size, 0) for shard in located.shards.shards]
+    if located.metadata is not None:
+        return _text(located, Metadata(located.metadata, located.storage), sizes)
+    rows = None if located.manifests is not None else SampleRows(located.shards, located.storage, strict=False)
+    if rows is None or located.has_transcripts():
+        return _speech(located.catalog(), sizes)
+    extensions = Counter(own for row in range(len(rows)) for own in rows.record(row)["extensions"])
+    why = "these samples have no durations; give the Loader a batch_size"
+    return Survey(
+        "samples", "bytes", rows.sizes(), rows.shard_bounds, sizes, rows.filtered, {"extensions": extensions}, why
+    )
+
+
+def _speech(catalog: Catalog, sizes: list[int]) -> Survey:
+    manifest, lines, filtered = catalog.manifest, catalog.lines(), dict(catalog.filtered)
+    seconds = manifest.numbers("duration")[lines]
+    unknown = np.flatnonzero(~(seconds > 0)).tolist()
+    with OpenFiles() as files, progress_bar("Measuring", len(unknown), bool(unknown)) as advance:
+        for row in unknown:
+            try:
+                seconds[row] = max(
+                    probe(catalog.member(row, files)).seconds - (catalog.record(row).get("offset") or 0), 0
+                )
+            except (DecodeError, ShardError):
+                seconds[row], filtered["unreadable"] = 0, filtered.get("unreadable", 0) + 1
+            files.confirm()
+            advance(1)
+    names = {
+        "characters": ("text", "normalized_text"),
+        "labels": LABEL_KEYS,
+        "languages": ("lang",),
+        "speakers": ("speaker",),
+    }
+    tallies: dict[str, Counter[str]] = {}
+    for name, keys in names.items():
+        for key in [key for key in keys if key in manifest.keys][:1]:
+            tally = tallies[name] = Counter()
+            for start in range(0, len(lines), 1 << 16):
+                values = columns.values(manifest.table[key].take(lines[start : start + (1 << 16)]))
+                shown = [label_name(value) for value in values if value is not None]
+                tally.update(_characters("".join(shown)) if name == "characters" else shown)
+    bounds = np.append(catalog.shard_bounds[:-2], len(catalog))  # Lines without a shard count with the last.
+    return Survey("speech", "seconds", seconds, bounds, sizes, filtered, tallies, catalog=catalog)
+
+
+def _characters(text: str) -> dict[str, int]:
+    counts = np.bincount(np.frombuffer(text.encode("utf-32-le"), "<u4"))
+    return {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+
+
+def _text(located: Located, metadata: Metadata, sizes: list[int]) -> Survey:
+    fixed, sides = None, 1
+    if metadata.kind:
+        store, sides = TokenStore(located.shards, located.storage, strict=True), 1 + (metadata.kind == "translation")
+        members, counts = store.members, store.counts // sides
+        lengths, kind = store.lengths().reshape(-1, sides).sum(axis=1), metadata.kind
+    else:
+        members = Members(located.shards, (".npy", *PICKLE_SUFFIXES), located.storage, strict=True)
+        with progress_bar("Reading", len(members)) as advance:
+            lengths = np.array(members.each(lambda n, files: advance(1) or _tokens(members, n, files)))
+        counts, batched = np.ones(len(members), int), "num_batches" in metadata.content
+        kind = "pickled batches" if batched else "token chunks"
+        fixed = "each sample is a batch, so give the Loader no cap" if batched else "windows need only a batch_size"
+    firsts = np.concatenate([[0], np.cumsum(counts)])
+    bounds = firsts[np.searchsorted(members.places[:, 0], np.arange(len(sizes) + 1))]
+    return Survey(kind, "tokens", lengths.astype(float), bounds, sizes, members.filtered, fixed=fixed)
+
+
+def _tokens(members: Members, number: int, files: OpenFiles) -> int:
+    member = members.open(number, files)
+    if member.name.lower().endswith(".npy"):
+        return describe_npy(member)[2]
+    value = unpickle(member)
+    if isinstance(value, Mapping):
+        return sum(as_tokens(value[side], 2, member).size for side in ("src", "tgt") if side in value)
+    return len(as_tokens(value, 1, member))
+
+
+def _spread(values: Any) -> dict[str, float]:
+    low, middle, high = map(float, np.percentile(values, [0, 50, 100]))
+    return {"min": low, "median": middle, "mean": float(np.mean(values)), "max": high}

@@ -1,0 +1,96 @@
+"""Clips out of their shards again."""
+
+import os
+import posixpath
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from tarred_datasets.audio.decode import decode, probe
+from tarred_datasets.audio.encode import encode
+from tarred_datasets.datasets.folders import Located
+from tarred_datasets.errors import ConfigError, ManifestError, ShardError
+from tarred_datasets.manifest.audio import Line, file_id
+from tarred_datasets.manifest.lines import Record
+from tarred_datasets.manifest.matching import whole_recording
+from tarred_datasets.packing.output import json_lines
+from tarred_datasets.reader.deferred import realise
+from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.progress import progress_bar
+from tarred_datasets.shards.writing import whole_file
+
+MANIFEST = "manifest.json"
+
+_LONGEST_PART = 150  # Bytes, which leaves room in a file name for a number and a temporary suffix.
+_TOLERANCE = 0.05
+
+
+def unpack(located: Located, out: str) -> tuple[int, dict[str, int]]:
+    """Write each listed member under `out/audio`, and a manifest. Return the lines, and those left out by reason."""
+    folder = Path(out).expanduser().absolute()
+    if folder.exists() and any(folder.iterdir()):  # Nor can a link that is there already lead elsewhere.
+        raise ConfigError(f"{folder} is not empty. Choose another folder, or empty it first.")
+    rows, lines, faults = located.catalog(), list[Record](), list[str]()
+    names: dict[tuple[str, int], str] = {}
+    taken: dict[str, bool] = {}
+    with OpenFiles() as files, progress_bar("Unpacking", len(rows)) as advance:
+        for row, line in enumerate(rows.lines().tolist()):
+            try:
+                member = rows.member(row, files)
+            except ShardError as error:
+                faults.append(str(error))
+                continue
+            if (key := (member.file.location, member.start)) not in names:
+                names[key] = _free_name(f"audio/{safe_path(whole_recording(member.name))}", taken)
+                with whole_file(folder / names[key]) as file:
+                    file.writelines(member.pieces())
+                    files.confirm()
+            record = Line(rows.manifest, line).filled()
+            record.pop("audio_filename", None)
+            lines.append({"duration": None} | record | {"audio_filepath": names[key]})
+            advance(1)
+    with whole_file(folder / MANIFEST) as file:
+        file.write(json_lines(lines))
+    if faults:
+        raise ShardError("\n".join([f"{len(lines)} line(s) are unpacked, and {len(faults)} cannot be:", *faults]))
+    return len(lines), dict(Counter(rows.filtered))
+
+
+def safe_path(name: str) -> str:
+    """A relative path that stays inside its folder, whatever the name."""
+    parts = [part for part in name.replace("\\", "/").replace("\0", "_").split("/") if part not in ("", ".", "..")]
+    return "/".join(part.encode()[-_LONGEST_PART:].decode(errors="ignore") for part in parts[-8:]) or "clip"
+
+
+def _free_name(name: str, taken: dict[str, bool]) -> str:
+    """`taken` tells files from folders, ignoring case, since neither may take the other's name."""
+    path, parts = "", name.split("/")
+    for depth, part in enumerate(parts, 1):
+        (stem, extension), is_file, number = posixpath.splitext(part), depth == len(parts), 1
+        while (held := taken.get(posixpath.join(path, part).casefold())) is not None and (held or is_file):
+            part = f"{stem}-{(number := number + 1)}{extension}"
+        path = posixpath.join(path, part)
+        taken[path.casefold()] = is_file
+    return path
+
+
+def get(located: Located, wanted: str, whole: bool) -> tuple[str, bytes, list[Record]]:
+    """A name for the clip, its bytes, and the lines with its file ID. A lone segment is cut out, as WAV."""
+    rows = located.catalog()
+    found = rows.find(wanted) or rows.find(file_id(wanted))
+    found = [row for row in found if rows.record(row)["audio_filepath"] == wanted] or found
+    if not found:
+        raise ManifestError(f"No line has the file ID {wanted!r}: a clip's base name without its last extension.")
+    with OpenFiles() as files:
+        members = [rows.member(row, files) for row in found]
+        if len({(member.file, member.start) for member in members}) > 1 and len({m.size for m in members}) > 1:
+            raise ManifestError(f"{wanted!r} names {members[0]} and {members[-1]}. Give the one shard, or a full name.")
+        member, lines = members[0], [Line(rows.manifest, rows.line(row)).filled() for row in found]
+        name = os.path.basename(safe_path(member.name))
+        offset, duration = lines[0].get("offset"), lines[0].get("duration") or 0
+        is_part = offset is not None and len(lines) == 1
+        if whole or not is_part or not (offset or probe(member).seconds - duration > _TOLERANCE):
+            return name, member.read(), lines
+        clip, rate = decode(member, offset or 0, duration)
+        return f"{file_id(name)}.wav", encode(realise(clip, np.float32), rate, "wav", 32), lines
