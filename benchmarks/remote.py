@@ -19,7 +19,7 @@ import tarred_datasets as td
 sys.path.append(str(corpora.ROOT / "tests"))
 from servers import Http
 
-DELAY, SHARDS, RANKS, ROUNDS = 0.03, 64, 4, 9
+DELAY, SHARDS, RANKS, ROUNDS = 0.03, 64, 4, 15
 CACHE = corpora.HOME / "remote_cache"
 
 

@@ -65,7 +65,9 @@ def test_the_page_plays_its_clips_fetches_nothing_and_keeps_text_as_text(data, t
         pytest.skip("needs Chromium, which .ci/run installs")
     command("inspect", data.manifest.parent, "--html", tmp_path / "page.html", "--clips", 3)
     with peer("playwright.sync_api").sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
+        page = playwright.chromium.launch(
+            executable_path=browser, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
+        ).new_page()
         fetched, complaints = [], []
         page.on("request", lambda request: fetched.append(request.url[:5]))
         page.on("console", lambda message: complaints.append(message.text))

@@ -125,6 +125,9 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(slow, tmp_path_facto
         f"--port={port}",
     ]
     start += ["--num-cpus=2", "--include-dashboard=false", "--disable-usage-stats", "--object-store-memory=100000000"]
+    # Without this file, Ray asks the clouds' metadata services where it runs, even with usage reporting off.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    env["HOME"] = str(home)
     link = Path(f"/tmp/ray-{port}")  # A socket's path has to be short.
     link.symlink_to(home)
     with subprocess.Popen([*start, f"--temp-dir={link}"], env=env, stdout=subprocess.PIPE, text=True) as head:

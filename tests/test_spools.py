@@ -149,7 +149,9 @@ def test_the_cache_keeps_to_its_limit_and_each_shard_comes_once(tmp_path):
 
 def test_clearing_spares_shards_in_use_and_other_peoples_files(data, tmp_path):
     cache = tmp_path / "cache"
-    passing = iter(td.Loader(compressed(data, tmp_path / "zipped").dataset(cache_dir=cache), batch_size=1))
+    passing = iter(
+        td.Loader(compressed(data, tmp_path / "zipped").dataset(cache_dir=cache, cache_size="1MB"), batch_size=1)
+    )
     (cache / "index").mkdir(parents=True, exist_ok=True)
     (cache / "index/notes.txt").write_text("mine")
     seen = [next(passing)[4].item() for _ in range(9)]

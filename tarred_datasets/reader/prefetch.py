@@ -1,6 +1,7 @@
 """Fetches what a pass will read, ahead of it, and keeps each shard in the cache until its last use."""
 
 import contextlib
+import functools
 import heapq
 import itertools
 import os
@@ -17,11 +18,12 @@ from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.reader.reader import Sources
 from tarred_datasets.shards.fetch.entries import Entry
 from tarred_datasets.shards.fetch.retries import Cancelled, background
+from tarred_datasets.shards.fetch.space import Space
 from tarred_datasets.shards.files import File, OpenFiles, most_open_files
 
-_THREADS = 8
+_THREADS = 16
 _GAP, _REQUEST = 1 << 16, 16 << 20  # Bytes: ranges this close are one, and none is longer than that.
-_LEAST_AHEAD = 8  # Shards.
+_LEAST_AHEAD, _BYTES_AHEAD = 8, 1 << 30  # At least so many shards, and so many bytes, are fetched early.
 _GRACE = 2.0  # Seconds that `close` waits for requests under way.
 
 
@@ -29,10 +31,11 @@ _GRACE = 2.0  # Seconds that `close` waits for requests under way.
 class _Visit:
     """The draws of one shard, and the places in the pass of the first and the last."""
 
+    shard: int
     draws: Ints
     first: int
     last: int
-    pins: list[tuple[File, Entry]] = field(default_factory=list)
+    pins: list[tuple[Space, Entry]] = field(default_factory=list)
     over: bool = False
     failed: bool = False
 
@@ -43,19 +46,22 @@ class Prefetcher:
     def __init__(self, sources: Sources, draws: Ints) -> None:
         self._sources = sources
         self._owner = os.getpid()
-        self._waiting = _visits(sources, draws)[::-1]
+        # A shard that an earlier pass found whole needs no visit, unless its cache is about to evict.
+        roomy = functools.cache(lambda space: not space.is_over(0.75))
+        settled = {
+            shard for shard, (space, held) in list(sources.cached.items()) if roomy(space) and space.holds(*held)
+        }
+        self._waiting = [visit for visit in _visits(sources, draws)[::-1] if visit.shard not in settled]
         self._started: list[_Visit] = []
         self._jobs: list[tuple[int, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
         self._changed = threading.Condition()
         self._cancel = threading.Event()
-        self._fitting = 1  # How many shards the cache has room for, as far as is known.
-        self._measured = False
+        self._fitting, self._largest = 2, 0  # How many shards the cache has room for, going by the largest so far.
         self._place = self._next_change = 0
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]
+        self._threads: list[threading.Thread] = []
+        self._idle, self._most_pins = 0, most_open_files()
         self.advance(0)
-        for thread in self._threads:
-            thread.start()
 
     def advance(self, place: int) -> None:
         """Note that the draws before `place` have been read."""
@@ -81,8 +87,8 @@ class Prefetcher:
         self._release([visit for visit in self._started if visit.last < self._place])
         self._started = [visit for visit in self._started if not visit.over]
         in_use = sum(visit.first <= self._place for visit in self._started)
-        most = min(in_use + max(in_use, _LEAST_AHEAD), self._fitting if self._measured else _LEAST_AHEAD // 4)
-        while self._waiting and len(self._started) < most_open_files():
+        most = min(in_use + max(in_use, _LEAST_AHEAD, _BYTES_AHEAD // max(self._largest, 1)), self._fitting)
+        while self._waiting and len(self._started) < self._most_pins:
             if len(self._started) >= most and self._waiting[-1].first > self._place:
                 break
             self._started.append(visit := self._waiting.pop())
@@ -91,24 +97,31 @@ class Prefetcher:
         self._next_change = min([*changes, *(visit.first for visit in self._waiting[-1:])], default=1 << 62)
 
     def _release(self, visits: list[_Visit]) -> None:
+        spaces = set()
         for visit in visits:
             visit.over = True
             while visit.pins:
-                file, entry = visit.pins.pop()
+                space, entry = visit.pins.pop()
                 entry.close()
-                if file.origin and file.origin.space.exceeded:
-                    file.origin.space.reserve(0)
+                spaces.add(space)
+        for space in (space for space in spaces if space.is_over(1)):
+            space.reserve(0)
 
     def _submit(self, visit: _Visit, job: Callable[[], None]) -> None:
         with self._changed:
             heapq.heappush(self._jobs, (visit.first, next(self._numbers), job))
             self._changed.notify()
+            if len(self._jobs) > self._idle and len(self._threads) < _THREADS and not self._cancel.is_set():
+                self._threads.append(threading.Thread(target=self._work, daemon=True))
+                self._threads[-1].start()
 
     def _work(self) -> None:
         background.cancel = self._cancel
         while True:
             with self._changed:
+                self._idle += 1
                 self._changed.wait_for(lambda: self._jobs or self._cancel.is_set())
+                self._idle -= 1
                 if self._cancel.is_set():
                     return
                 job = heapq.heappop(self._jobs)[2]
@@ -122,13 +135,15 @@ class Prefetcher:
             return
         entry = file.origin.open()
         with self._changed:
-            visit.pins.append((file, entry))
-            fitting = max(file.origin.space.limit * 7 // 8 // max(file.size, 1), 1)
-            self._fitting, self._measured = min(fitting, self._fitting) if self._measured else fitting, True
+            visit.pins.append((file.origin.space, entry))
             if visit.over or self._cancel.is_set():
                 return self._release([visit])
-            self._review()
-        if not entry.whole:
+            if file.size > self._largest:
+                self._largest, self._fitting = file.size, file.origin.space.limit * 7 // 8 // file.size
+                self._review()
+        if entry.whole:
+            self._sources.cached[visit.shard] = file.origin.space, (file.origin.key, entry.inode)
+        else:
             for piece in _requests([(start, stop), *((start, stop) for _, start, stop in spans)]):
                 self._submit(visit, partial(_fetch, visit, file, *piece))
         return None
@@ -158,7 +173,10 @@ def _visits(sources: Sources, draws: Ints) -> list[_Visit]:
     shards = sources.shard_numbers(draws)
     order = np.argsort(shards, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
-    return sorted((_Visit(draws[part], int(part[0]), int(part[-1])) for part in parts), key=lambda visit: visit.first)
+    return sorted(
+        (_Visit(int(shards[part[0]]), draws[part], int(part[0]), int(part[-1])) for part in parts),
+        key=lambda visit: visit.first,
+    )
 
 
 def _requests(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:

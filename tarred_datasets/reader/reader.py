@@ -18,6 +18,7 @@ from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.reader.batching import Collation
 from tarred_datasets.reader.protocol import Context, Plugin
 from tarred_datasets.reader.stats import Report, Skipped
+from tarred_datasets.shards.fetch.space import Space
 from tarred_datasets.shards.files import OpenFiles
 
 logger = logging.getLogger("tarred_datasets")
@@ -60,6 +61,7 @@ class Sources:
         *self._starts, self.rows = itertools.accumulate((source.size for source in sources), initial=0)
         self._transformed = any(source.transform for source in sources)
         self._costs: dict[str, Floats] = {}
+        self.cached: dict[int, tuple[Space, tuple[str, int]]] = {}  # What prefetching knows from earlier passes.
 
     def resolve(self, draw: int) -> tuple[int, Source, int]:
         """The source's number, the source, and the row of its plugin."""

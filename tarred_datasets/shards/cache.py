@@ -87,7 +87,7 @@ class Cache:
         with contextlib.ExitStack() as stack:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+                stack.enter_context(filelock.FileLock(path.with_suffix(".lock")).acquire(poll_interval=0.01))
             except (OSError, NotImplementedError) as error:
                 self._warn(error, quiet)
                 return Stored(build())

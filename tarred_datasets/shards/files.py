@@ -23,7 +23,7 @@ MAX_OPEN_FILES = 256
 
 _PIECE = 1 << 20
 _READ_AHEAD = 8 << 20
-_LOST_FOR = 60.0  # Seconds.
+_LOST_FOR, _PINNED_FOR = 60.0, 0.5  # Seconds.
 
 
 class File(NamedTuple):
@@ -86,13 +86,16 @@ def most_open_files() -> int:
 class OpenFiles:
     """A bounded pool of descriptors. Reads name their position, so a fork shares no file offset.
 
-    A cache entry counts as in use from a read until the next `confirm`. With `remember_losses`, a file that could not
+    A cache entry counts as in use from a read until a later `confirm`. With `remember_losses`, a file that could not
     be fetched fails at once for a while, so that skipping its samples does not repeat every retry.
     """
 
     def __init__(self, remember_losses: bool = False) -> None:
         self._open: OrderedDict[File, int | Entry] = OrderedDict()
-        self._used: dict[File, int] = {}  # Each file read since `confirm`: its descriptor, or 0 if it has gaps.
+        self._used: dict[File, int] = {}  # Descriptors that can be read as they are, anywhere.
+        self._local: dict[File, int] = {}  # Those of them that `confirm` has to look at.
+        self._pinned: dict[File, Entry] = {}
+        self._unpin_at, self._pinned_bytes = 0.0, 0
         self._lost: dict[str, tuple[float, str]] | None = {} if remember_losses else None
         self._limit = most_open_files()
         self._scratch = np.empty(0, np.uint8)
@@ -106,7 +109,8 @@ class OpenFiles:
 
     def close(self) -> None:
         """Close every descriptor. A later read opens its file again."""
-        self._used.clear()
+        for known in (self._used, self._local, self._pinned):
+            known.clear()
         _close_all(self._open)
 
     def measured(self, file: File) -> File:
@@ -146,16 +150,13 @@ class OpenFiles:
 
     def confirm(self) -> None:
         """Raise if a file read since the last call is no longer the one that was indexed."""
-        used, self._used = self._used, {}
-        handles = [(file, self._open[file]) for file in used if file in self._open]
-        for _, handle in handles:
-            if isinstance(handle, Entry):
-                handle.unpin()
-        for file, handle in handles:
-            if isinstance(handle, int):
-                self._confirm(file, handle)
-            elif isinstance(handle, _Uncached):
-                _close(self._open.pop(file))
+        if self._pinned and time.monotonic() >= self._unpin_at:
+            self._unpin()
+        local, self._local = self._local, {}
+        for file in local:
+            del self._used[file]
+        for file, descriptor in local.items():
+            self._confirm(file, descriptor)
 
     @contextlib.contextmanager
     def fetching(self, file: File) -> Iterator[None]:
@@ -172,26 +173,49 @@ class OpenFiles:
 
     def _descriptor(self, file: File, start: int, stop: int, ahead: int = 0) -> int:
         if file not in self._open and len(self._open) >= self._limit:
+            self._unpin()
             self.confirm()
             _close(self._open.popitem(last=False)[1])
         if file.origin is not None:
             entry = self._entry(file, file.origin, start, stop, max(stop, min(ahead, start + _READ_AHEAD)))
-            descriptor, self._used[file] = entry.descriptor, entry.descriptor * entry.whole
+            descriptor = entry.descriptor
+            if entry.whole:
+                self._used[file] = descriptor
+            if file not in self._pinned:
+                self._pin(file, entry, file.origin.space.limit)
         elif isinstance(known := self._open.get(file), int):
-            descriptor = self._used[file] = known
+            descriptor = self._used[file] = self._local[file] = known
         else:
             descriptor = self._open[file] = os.open(file.location, os.O_RDONLY)
             self._confirm(file, descriptor)
-            self._used[file] = descriptor
+            self._used[file] = self._local[file] = descriptor
         self._open.move_to_end(file)
         return descriptor
 
+    def _pin(self, file: File, entry: Entry, limit: int) -> None:
+        """Pinning costs system calls, so pins are kept for a moment if they take little of the cache."""
+        if not self._pinned:
+            self._unpin_at, self._pinned_bytes = time.monotonic() + _PINNED_FOR, 0
+        self._pinned[file] = entry
+        self._pinned_bytes += entry.size
+        if self._pinned_bytes > limit // 8 or isinstance(entry, _Uncached):
+            self._unpin_at = 0
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            file, entry = self._pinned.popitem()
+            self._used.pop(file, None)
+            if isinstance(entry, _Uncached):
+                _close(self._open.pop(file))
+            else:
+                entry.unpin()
+
     def _entry(self, file: File, origin: Origin, start: int, stop: int, ahead: int) -> Entry:
         entry = self._open.get(file)
-        if isinstance(entry, Entry) and (file in self._used or entry.pin()) and entry.has(start, stop):
+        if isinstance(entry, Entry) and (file in self._pinned or entry.pin()) and entry.has(start, stop):
             return entry
         if entry is not None:  # Afresh, since it may have been evicted.
-            self._used.pop(file, None)
+            self._pinned.pop(file, None)
             _close(self._open.pop(file))
         with self.fetching(file):
             try:

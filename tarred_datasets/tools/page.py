@@ -42,7 +42,8 @@ def page(survey: Survey, title: str, clips: int) -> str:
     )
     figures = [("Kind", survey.kind), ("Samples", f"{facts['samples']:,}"), total, ("Shards", f"{facts['shards']:,}")]
     figures += [
-        (f"{name.title()} {survey.unit}", f"{facts['lengths'][name]:,.6g}") for name in ("min", "median", "max")
+        (f"{name.title()} {survey.unit}", f"{facts['lengths'][name]:,.{2 * (survey.unit == 'seconds')}f}")
+        for name in ("min", "median", "max")
     ]
     figures += [(f"Left out: {reason}", f"{count:,}") for reason, count in survey.filtered.items()]
     rows = (
@@ -90,7 +91,7 @@ def _plots(survey: Survey) -> Iterator[tuple[str, str]]:
         series = {name: [survey.padding(budget, on) for budget in budgets] for name, on in modes.items()}
         yield "Padding against batch budget", plots.lines(series, [f"{b:g}" for b in budgets], survey.cap, "padding")
     for name, tally in survey.tallies.items():
-        if common := tally.most_common(_MOST_BARS):
+        if len(common := tally.most_common(_MOST_BARS)) > 1:
             title = f"{name.title()}: {len(tally):,}" + (f", the {_MOST_BARS} most common" * (len(tally) > _MOST_BARS))
             yield title, plots.bars([count for _, count in common], [visible(own) for own, _ in common], name, "count")
 

@@ -38,18 +38,21 @@ class Entry:
         self.size = size
         self.present = b""
         self.whole = False
+        self.inode = 0
 
     @classmethod
-    def open(cls, path: Path, size: int) -> "Entry":
+    def open(cls, path: str, size: int) -> "Entry":
         """Open the entry, marked as in use. A damaged one is replaced."""
         while True:
             entry = cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), size)
             try:
                 alone = locks.lock(entry.descriptor, locks.EXCLUSIVE, wait=False)
-                if alone and os.fstat(entry.descriptor).st_nlink and not (entry._is_marked() or entry._is_sound()):
-                    path.unlink(missing_ok=True)
+                status = os.fstat(entry.descriptor)
+                entry.inode, marked = status.st_ino, status.st_mtime_ns % _SECOND == _boot_mark()
+                if alone and status.st_nlink and not (marked or entry._is_sound()):
+                    Path(path).unlink(missing_ok=True)
                 if entry.pin():
-                    if alone or entry._is_marked():
+                    if alone or marked:
                         entry._mark()
                     entry.refresh()
                     return entry
@@ -147,9 +150,6 @@ class Entry:
                 if len(found) != len(own) or (own != found)[own != 0].any():
                     return False
         return True
-
-    def _is_marked(self) -> bool:
-        return os.fstat(self.descriptor).st_mtime_ns % _SECOND == _boot_mark()
 
     def _mark(self) -> None:
         now = time.time_ns()  # The access time says when the entry was last used.

@@ -31,17 +31,26 @@ class Space:
             self._limit = min(DEFAULT_LIMIT, (shutil.disk_usage(existing).free + self.used()) // 2)
         return self._limit
 
-    @property
-    def exceeded(self) -> bool:
-        """Whether entries in use had taken the cache past its limit at the last count."""
+    def is_over(self, part: float) -> bool:
+        """Whether the entries took more than this part of the limit at the last count."""
         try:
-            return int((self.folder / "used").read_bytes()) > self.limit
+            return int((self.folder / "used").read_bytes()) > part * self.limit
         except (OSError, ValueError):
             return False
 
+    def holds(self, name: str, inode: int) -> bool:
+        """Whether an entry is still the same file."""
+        try:
+            return os.stat(f"{self.folder}/{name}{_SUFFIX}").st_ino == inode
+        except OSError:
+            return False
+
     def open(self, name: str, size: int) -> Entry:
+        if self._ready:
+            with contextlib.suppress(FileNotFoundError):  # The cache may be deleted at any moment.
+                return Entry.open(f"{self.folder}/{name}{_SUFFIX}", size)
         self._prepare()
-        return Entry.open(self.folder / f"{name}{_SUFFIX}", size)
+        return Entry.open(f"{self.folder}/{name}{_SUFFIX}", size)
 
     def used(self) -> int:
         return sum(size for _, size, _ in self.entries())
@@ -87,7 +96,7 @@ class Space:
 
     def _prepare(self) -> None:
         with contextlib.suppress(OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)  # Each time: the cache may be deleted at any moment.
+            self.folder.mkdir(parents=True, exist_ok=True)
         if not self._ready and not os.access(self.folder, os.W_OK | os.X_OK):
             spare = Path(tempfile.gettempdir()) / f"tarred_datasets-{os.getuid()}"
             spare.mkdir(0o700, exist_ok=True)
