@@ -2,8 +2,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+BENCHMARKS ?= throughput training speech_tasks text_tasks remote packing batching startup soak
 
-.PHONY: demo test lint peers bench
+.PHONY: demo test lint peers bench fuzz
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_ctc.py
@@ -20,7 +21,10 @@ lint: $(VENV)/.lint
 peers: $(VENV)/.peers
 
 bench: $(VENV)/.peers
-	$(BIN)/python benchmarks/throughput.py
+	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+fuzz: $(VENV)/.fuzz
+	for name in tar wav patterns npy pickle state; do $(BIN)/python fuzz/run.py $$name 600 || exit; done
 
 $(VENV)/.package: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -28,6 +32,6 @@ $(VENV)/.package: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.peers: $(VENV)/.%: $(VENV)/.package
+$(VENV)/.test $(VENV)/.lint $(VENV)/.peers $(VENV)/.fuzz: $(VENV)/.%: $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import re
+import sys
 from collections.abc import Collection
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([KMGT]?)(i?)B?", re.IGNORECASE)
@@ -11,8 +12,11 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([KMGT]?)(i?)B?", re.IGNORECASE)
 
 def whole(name: str, value: object, least: int | None = 0) -> int:
     """Return `value` as an int, or raise unless it is a whole number of at least `least`."""
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool) and (least is None or int(value) >= least):
-        return int(value)
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        if least is None or least <= int(value) <= sys.maxsize:
+            return int(value)
+        if int(value) > least:
+            raise ValueError(f"{name} must fit in 63 bits, got {value!r}")
     rule = "a whole number" if least is None else f"a whole number of at least {least}"
     raise ValueError(f"{name} must be {rule}, got {value!r}")
 

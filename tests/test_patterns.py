@@ -55,3 +55,7 @@ def test_a_pattern_that_misses_says_what_is_missing(tmp_path, pattern, message):
     (tmp_path / "empty").mkdir()
     with pytest.raises(td.ShardError, match=message):
         expand(f"{tmp_path}/{pattern}", SHARDS)
+
+
+def test_ranges_side_by_side_add_up_and_are_not_multiplied():
+    assert len(expand("s3://b/{a_{0..1999},b_{0..1999}}.tar", SHARDS)) == 4000

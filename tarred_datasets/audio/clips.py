@@ -16,6 +16,7 @@ from tarred_datasets.shards.member import Member
 Channels: TypeAlias = str | int | tuple[int, ...] | None
 
 _TRIM_FRAME, _TRIM_HOP, _TRIM_DB, _TRIM_FLOOR = 2048, 512, 60, 1e-5
+_MOST_UPSAMPLING = 100
 
 
 def read_clip(
@@ -26,7 +27,7 @@ def read_clip(
     if len(samples.shape) > 1 or channels not in ("average", None, 0):
         samples = choose_channels(realise(samples, np.float32), channels, member)
     if own_rate != rate:
-        if len(samples) * rate > MAX_VALUES * own_rate:
+        if len(samples) * rate > (MAX_VALUES if rate <= _MOST_UPSAMPLING * own_rate else 1 << 20) * own_rate:
             raise DecodeError(f"{member} claims a rate of {own_rate} Hz, too low for its length. Replace the clip.")
         samples = resample(realise(samples, np.float32), own_rate, rate)
     return trim_silence(realise(samples, np.float32)) if trim else samples

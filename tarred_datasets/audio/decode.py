@@ -15,6 +15,7 @@ MAX_VALUES = 1 << 31  # 37 hours of mono at 16 kHz: far past any clip, and short
 MAX_RATE = 1_000_000
 
 _HEAD = 128
+_MOST_PER_BYTE = 64
 
 
 def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[Deferred | Array, int]:
@@ -30,7 +31,9 @@ def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[
             first, count = _part(member, stream.rate, stream.channels, len(whole), offset, duration)
             return whole[first : first + count], stream.rate
         first, count = _part(member, stream.rate, stream.channels, stream.frames, offset, duration)
-        if not first and stream.frames - count < stream.least_block:
+        # A batch is sized by the claim, so one that only silence could make good is left to libsndfile to test.
+        plausible = stream.frames * stream.channels < _MOST_PER_BYTE * member.size
+        if plausible and not first and stream.frames - count < stream.least_block:
             return flac.FlacSamples(member, stream, count), stream.rate
     for decoder in (plugins.load("decoders", name) for name in plugins.names("decoders")):
         if decoder.matches(head):

@@ -13,14 +13,28 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tarred_datasets import arguments
+from tarred_datasets import arguments, safe_yaml
 from tarred_datasets.config.section import Section
-from tarred_datasets.errors import ConfigError, ManifestError
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.manifest.lines import read_utf8
 from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.writing import whole_file
 
 _DATA_KEYS = ("manifest_filepath", "input_cfg", "metadata_file", "src_file_name", "file_name", "kind", "batch_size")
+_MOST_ARTIFACT = 256 << 20
+
+
+def parse(path: str, content: bytes | None = None) -> Any:
+    """A YAML file as OmegaConf has it."""
+    try:
+        text = (read_utf8(path) if content is None else content).decode()
+        safe_yaml.check(text)
+        return OmegaConf.create(text)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
+    except (ValueError, yaml.YAMLError, OmegaConfBaseException, AssertionError, RecursionError) as error:
+        raise ConfigError(f"{path} is not a readable YAML config: {safe_yaml.explain(error).rstrip('.')}.") from None
 
 
 class Document:
@@ -33,16 +47,15 @@ class Document:
             if isinstance(config, str | os.PathLike):
                 self.name = os.path.expanduser(os.fspath(config))
                 self._archive = self.name if self.name.endswith(".nemo") else None
-                text = self._member("model_config.yaml") if self._archive else read_utf8(self.name)
-                root: Any = OmegaConf.create(text.decode())
+                root: Any = parse(self.name, self._member("model_config.yaml") if self._archive else None)
             elif isinstance(config, DictConfig):  # From its root, so that interpolations still find their targets.
                 root, path = copy.deepcopy(config._get_root()), config._get_full_key(None)
             elif isinstance(config, Mapping):
                 root = OmegaConf.create(dict(config), flags={"allow_objects": True})
             else:
                 raise ValueError(f"config must be a path, a dict or an OmegaConf object, got {type(config).__name__}")
-        except (ManifestError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-            raise ConfigError(f"{self.name} is not a readable YAML config: {' '.join(str(error).split())}") from None
+        except OmegaConfBaseException as error:
+            raise ConfigError(f"{self.name} cannot be read: {safe_yaml.explain(error)}") from None
         if not isinstance(root, DictConfig):
             raise ConfigError(f"{self.name} must hold keys and values at its top, not a list.")
         OmegaConf.set_struct(root, False)
@@ -96,6 +109,8 @@ class Document:
             with tarfile.open(self._archive) as archive:
                 for info in archive:
                     if info.isfile() and posixpath.basename(info.name) == name and (file := archive.extractfile(info)):
+                        if info.size > _MOST_ARTIFACT:
+                            raise tarfile.TarError(f"its {name!r} is larger than {_MOST_ARTIFACT >> 20} MiB")
                         return file.read()
         except (OSError, EOFError, tarfile.TarError) as error:
             raise ConfigError(f"{self._archive} is not a readable .nemo archive: {error}") from None

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tarred_datasets.config import lhotse_keys, speech
+from tarred_datasets.config.document import parse
 from tarred_datasets.config.lhotse_augment import lhotse_augmentor
 from tarred_datasets.config.request import COMMON, Request, as_list, unless_empty
 from tarred_datasets.config.section import Keys, Section, names
@@ -19,7 +19,6 @@ from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets.base import Dataset
 from tarred_datasets.datasets.speech_to_text import _TarredAudioToTextDataset
 from tarred_datasets.loader.loader import Loader
-from tarred_datasets.manifest.lines import read_utf8
 from tarred_datasets.reader.arrays import Allocate
 from tarred_datasets.text.characters import CharParser
 from tarred_datasets.text.tokenizers import TokenizerParser
@@ -82,8 +81,8 @@ class _Sources:
         if isinstance(items, str):
             where = items
             try:
-                items = OmegaConf.to_container(OmegaConf.create(read_utf8(where).decode()), resolve=True)
-            except (yaml.YAMLError, OmegaConfBaseException, UnicodeError) as error:
+                items = OmegaConf.to_container(parse(where), resolve=True)
+            except OmegaConfBaseException as error:
                 raise self._section.error(
                     f"{where} is not a readable list of sources: {' '.join(str(error).split())}"
                 ) from None

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.json
 
 from tarred_datasets.manifest.lines import ParseFunc, Record, is_plain, read_utf8, records
-from tarred_datasets.shards.files import File
+from tarred_datasets.manifest.screening import is_tame
+from tarred_datasets.shards.files import File, stream
 
 Column = Callable[[int], Any]
 
@@ -28,8 +29,8 @@ def parse(file: File, parse_func: ParseFunc | None = None) -> pa.Table:
     return from_stream(record for _, record in records(file, parse_func))
 
 
-def from_stream(stream: Iterator[Record]) -> pa.Table:
-    blocks = iter(lambda: list(islice(stream, _BLOCK_RECORDS)), [])
+def from_stream(lines: Iterator[Record]) -> pa.Table:
+    blocks = iter(lambda: list(islice(lines, _BLOCK_RECORDS)), [])
     return concatenate([from_records(block) for block in blocks])
 
 
@@ -79,6 +80,10 @@ def accessor(table: pa.Table, name: str) -> Column:
 
 def _parse_quickly(file: File) -> pa.Table | None:
     data = None if is_plain(file) else read_utf8(file)  # A plain file is streamed, which halves the peak of memory.
+
+    pieces = stream(file) if data is None else (data[at : at + (1 << 20)] for at in range(0, len(data), 1 << 20))
+    if not is_tame(pieces):
+        return None
 
     def read(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(

@@ -2,6 +2,7 @@
 
 import array
 import codecs
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from tarred_datasets.shards.urls import shown
 Record = dict[str, Any]
 ParseFunc = Callable[[str, str], Record | None]
 
+MOST_LINE_BYTES, MOST_DEPTH, MOST_KEYS = 64 << 20, 100, 1000
+
 _SHOWN_FAULTS = 5
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -24,6 +27,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([][{}])')  # Outside strings.
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -65,18 +69,25 @@ def records(
     file: File, parse_func: ParseFunc | None = None, faults: list[str] | None = None
 ) -> Iterator[tuple[int, Record]]:
     """Yield each line's number and object. At the end, malformed lines are raised together or added to `faults`."""
-    path, own = file.location, []
+    path, own, keys = file.location, [], set[str]()
     for number, raw in _lines(read_utf8(file)):
         try:
+            if len(raw) > MOST_LINE_BYTES:
+                raise _PastLimit(f"it is longer than {MOST_LINE_BYTES >> 20} MiB")
             line = raw.decode()
             record = _parse(line) if parse_func is None else _parse_with(parse_func, line, path)
         except UnicodeDecodeError as error:
             own.append(f"line {number}: byte {error.start + 1} is not UTF-8")
         except json.JSONDecodeError as error:
             own.append(f"line {number}: {error.msg} (column {error.colno})")
+        except _PastLimit as error:
+            own.append(f"line {number}: {error}")
         except Exception as error:  # The user's function may raise anything.
             own.append(f"line {number}: {type(error).__name__}: {error}")
         else:
+            keys.update(record)
+            if len(keys) > MOST_KEYS:
+                raise ManifestError(f"{path} has over {MOST_KEYS:,} different keys by line {number}. Nest them in one.")
             yield number, record
     if faults is not None:
         faults += [f"{path}, {fault}. Each line must be one JSON object, in UTF-8." for fault in own]
@@ -95,7 +106,15 @@ def line_numbers(file: File) -> Sequence[int]:
         return ()
 
 
+class _PastLimit(ValueError):
+    pass
+
+
 def _parse(line: str) -> Record:
+    if line.count("[") + line.count("{") > MOST_DEPTH:
+        steps = (1 if sign in "[{" else -1 for sign in _BRACKET.findall(line) if sign)
+        if any(depth > MOST_DEPTH for depth in itertools.accumulate(steps)):
+            raise _PastLimit(f"it is nested more than {MOST_DEPTH} deep")
     record = json.loads(line, strict=False)
     if not isinstance(record, dict):
         raise TypeError(f"expected an object, found {type(record).__name__}")

@@ -16,6 +16,7 @@ from typing import Any
 
 import yaml
 
+from tarred_datasets import safe_yaml
 from tarred_datasets.datasets.folders import manifest_name
 from tarred_datasets.errors import ConfigError, DecodeError, ShardError
 from tarred_datasets.packing import layout
@@ -121,8 +122,8 @@ class Job:
         return digest.hexdigest()[:32]
 
     def _packed(self) -> dict[str, Any]:
-        with contextlib.suppress(yaml.YAMLError, TypeError, ValueError, AttributeError):
-            return dict(yaml.safe_load(self.folder.read(_OWN) or b"{}").get("packed", {}))
+        with contextlib.suppress(TypeError, ValueError, AttributeError):
+            return dict(safe_yaml.load(self.folder.read(_OWN) or b"{}").get("packed", {}))
         return {}
 
     def _finished_as(self) -> str | None:

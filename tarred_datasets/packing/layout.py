@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from tarred_datasets import safe_yaml
 from tarred_datasets.datasets.folders import latest_version, manifest_name
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.audio import file_id, number
@@ -53,11 +54,11 @@ def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage)
     try:
         stored = storage.read_small(path)
         absent = stored is None and not metadata_path
-        metadata: dict[str, Any] = {"version": version} if absent else dict(yaml.safe_load(stored or ""))
+        metadata: dict[str, Any] = {"version": version} if absent else dict(safe_yaml.load(stored or ""))
         config = metadata["dataset_config"] = dict(metadata.get("dataset_config") or {})
         shards = max(int(numbers.max()) + 1, int(config.get("num_shards") or 0))
         per_shard = int(metadata.get("num_samples_per_shard") or -(-len(lines) // shards))
-    except (yaml.YAMLError, TypeError, ValueError):
+    except (TypeError, ValueError):
         raise ManifestError(f"{urls.shown(path)} is not a dataset's metadata. Check the path.") from None
     names = {file_id(str(line.get("audio_filepath"))) for line in lines}
     return Base(folder, json_lines(lines), names, shards, max(per_shard, 1), metadata)

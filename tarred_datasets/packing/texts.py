@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from tarred_datasets.errors import ManifestError, ShardError
-from tarred_datasets.manifest.lines import encoding_of
+from tarred_datasets.manifest.lines import MOST_LINE_BYTES, encoding_of
 from tarred_datasets.packing.tables import tsv_cells
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.index import index_of
@@ -80,8 +80,13 @@ def _lines(member: Member) -> Iterator[str]:
             head = stream.read(_BUFFER)
             stream.seek(0)
             newline = "\r" if b"\r" in head and b"\n" not in head else "\n"
-            for line in io.TextIOWrapper(stream, encoding_of(head) or "utf-8", "surrogateescape", newline):
+            text = io.TextIOWrapper(stream, encoding_of(head) or "utf-8", "surrogateescape", newline)
+            while line := text.readline(MOST_LINE_BYTES + 1):
                 number += 1
+                if len(line) > MOST_LINE_BYTES:
+                    raise ManifestError(
+                        f"{member}, line {number} is longer than {MOST_LINE_BYTES >> 20} MiB. Split it."
+                    )
                 if not line.isascii():
                     line.encode()  # Bytes that were not UTF-8 fail here, where their line is known.
                 yield line.removeprefix("\ufeff").rstrip("\r\n")

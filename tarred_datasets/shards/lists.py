@@ -5,11 +5,10 @@ import posixpath
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import yaml
-
-from tarred_datasets import arguments
+from tarred_datasets import arguments, safe_yaml
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.shards.files import File
+from tarred_datasets.shards.fetch.compression import plain
+from tarred_datasets.shards.files import File, describe, stream
 from tarred_datasets.shards.patterns import SHARDS, Paths
 from tarred_datasets.shards.storage import Storage
 from tarred_datasets.shards.urls import is_local, shown
@@ -46,12 +45,10 @@ def find_shards(paths: Paths, storage: Storage) -> ShardList:
     if not (path.lower().endswith((".yaml", ".yml")) and is_local(path)):
         return ShardList(list(dict.fromkeys(storage.find(paths, SHARDS))), [])
     try:
-        with open(path, "rb") as file:
-            return _from_sources(yaml.safe_load(file), os.path.dirname(path), storage)
-    except (OSError, yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
-        # YAML's message quotes the line, which may hold a signed URL, and may cut it anywhere.
-        what = f"line {mark.line + 1} is not YAML" if (mark := getattr(error, "problem_mark", None)) else shown(error)
-        raise ConfigError(f"{path} is not a usable list of shards: {what.rstrip('.')}.") from None
+        text = b"".join(plain(stream(describe(path)), path))
+        return _from_sources(safe_yaml.load(text), os.path.dirname(path), storage)
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a usable list of shards: {shown(error).rstrip('.')}.") from None
 
 
 def _from_sources(top: Any, folder: str, storage: Storage) -> ShardList:

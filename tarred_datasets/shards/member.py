@@ -9,9 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ShardError, TarredError
+from tarred_datasets.errors import DecodeError, ShardError, TarredError
 from tarred_datasets.shards.files import File, OpenFiles, describe
 from tarred_datasets.shards.patterns import PathLike
+
+MOST_READ = 2 << 30
 
 _PIECE = 1 << 20
 
@@ -64,6 +66,8 @@ class Member:
         """Return the member's bytes, or up to `size` of them from `start`."""
         left = max(self.size - start, 0)
         size = left if size is None or size > left else size
+        if size > MOST_READ:
+            raise self._too_large()
         return self.files.read(self.file, self.start + start, size, self.start + self.size)
 
     def head(self, size: int) -> bytes:
@@ -79,7 +83,14 @@ class Member:
 
     def borrow(self, start: int, size: int) -> NDArray[np.uint8]:
         """Return `size` bytes from `start`, valid only until the next `borrow` of any member."""
+        if size > MOST_READ:
+            raise self._too_large()
         return self.files.borrow(self.file, self.start + start, size, self.start + self.size)
+
+    def _too_large(self) -> DecodeError:
+        return DecodeError(
+            f"{self} has {self.size:,} bytes, and at most {MOST_READ >> 30} GiB are read at once. Split it."
+        )
 
 
 class MemberView(io.RawIOBase):

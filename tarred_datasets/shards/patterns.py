@@ -1,8 +1,6 @@
 """Patterns to lists of paths, URLs and commands. A path that exists as written is never treated as a pattern."""
 
 import glob
-import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +17,13 @@ Paths: TypeAlias = PathLike | Iterable["Paths"]
 
 MAX_PATHS = 1_000_000
 
+_MOST_CHARACTERS, _MOST_MISSING = 256 << 20, 1000
+
 _RANGE = r"-?\d+\.\.-?\d+(?:\.\.-?\d+)?|[A-Za-z]\.\.[A-Za-z]"
 _BRACKETED_RANGE = re.compile(rf"[(\[<{{]({_RANGE})[)\]>}}]")
 _BRACKETED_SET = re.compile(r"[(\[<]([^()\[\]<>,]*,[^()\[\]<>]*)[)\]>]")
 _NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?\d+)?\}")
+_STRUCTURE = re.compile(rf"{_NUMBER_RANGE.pattern}|\{{[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?\}}|[{{,}}]")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SEPARATOR = re.compile(rf"\[[0-9A-Fa-f:]+\]|(::|,\s*(?={urls.SCHEME}|{urls.PIPE}))")  # Not in an IPv6 address.
 _CHAINED = re.compile(r"\s*(\w*cache|cached|(zip|tar|libarchive)://.*)")  # What fsspec puts before its own "::".
@@ -53,6 +54,8 @@ def expand(paths: Paths, kind: Kind, remote_glob: Callable[[str], list[str]] | N
             raise kind.error(f"The {kind.noun} {str(paths)!r} does not exist. Restore it, or name the files yourself.")
         return [str(paths) if urls.is_url(paths) else os.path.abspath(paths)]
     if isinstance(paths, str | os.PathLike):
+        if "\0" in os.fspath(paths):
+            raise kind.error(f"{urls.shown(paths)!r} holds a null character, which no path can. Check it.")
         text = os.path.expanduser(os.fspath(paths))
         parts = [text] if os.path.exists(text) else _separate(_substitute(text, kind))
         return [location for part in parts for location in _expand_part(part, kind, remote_glob)]
@@ -153,28 +156,44 @@ def _existing(folder: str, pattern: str, given: str, kind: Kind) -> list[str]:
         matches = [name] if os.path.exists(name) else _glob(name)
         if not matches:
             missing.append(name)
+        if len(missing) == _MOST_MISSING:
+            break
         found.extend(path for match in matches for path in _literal(match, kind))
     if missing and names == [given]:
         raise kind.error(f"No {kind.noun} matches {given!r} (from {os.getcwd()!r}). Check the path.")
     if missing:
+        count = f"{len(missing)} or more" if len(missing) == _MOST_MISSING else len(missing)
         raise kind.error(
-            f"{len(missing)} of the {len(names)} {kind.noun}s that {given!r} names do not exist, the first being "
+            f"{count} of the {len(names)} {kind.noun}s that {given!r} names do not exist, the first being "
             f"{missing[0]!r}. Correct the pattern (both ends of a range count) or restore the files."
         )
     return found
 
 
 def _braces(pattern: str, given: str, kind: Kind) -> list[str]:
-    given = urls.shown(given)
+    most = min(MAX_PATHS, _MOST_CHARACTERS // max(len(pattern), 1))
     try:
-        # braceexpand builds each range in memory, so the size is checked first.
-        size = math.prod(abs(int(b) - int(a)) + 1 for a, b in _NUMBER_RANGE.findall(pattern))
-        names = list(itertools.islice(braceexpand(pattern, escape=False), MAX_PATHS + 1)) if size <= MAX_PATHS else []
-    except ValueError:
-        raise kind.error(f"{given!r} does not exist, and its braces do not pair up. Check the pattern.") from None
-    if max(size, len(names)) > MAX_PATHS:
-        raise kind.error(f"{given!r} expands to more than {MAX_PATHS:,} paths. Check its ranges.")
-    return names
+        if _count(pattern) <= most:  # First, since braceexpand builds each range in memory.
+            return list(braceexpand(pattern, escape=False)) if "{" in pattern or "}" in pattern else [pattern]
+    except (ValueError, IndexError, RecursionError):
+        what = "does not exist, and its braces do not pair up"
+    else:
+        what = f"expands to more than {most:,} paths"
+    raise kind.error(f"{urls.shown(given)!r:.300} {what}. Check the pattern.")
+
+
+def _count(pattern: str) -> int:
+    """No fewer than the names that the pattern gives, or than the length of any of its ranges."""
+    levels = [[0, 1]]  # For each open brace: the names of its finished choices, and of the current one.
+    for match in _STRUCTURE.finditer(pattern):
+        if match[0] == "{":
+            levels.append([0, 1])
+        elif match[0] == "," and len(levels) > 1:
+            levels[-1] = [sum(levels[-1]), 1]
+        elif match[0] != ",":
+            count = sum(levels.pop()) if match[0] == "}" else abs(int(match[2]) - int(match[1])) + 1 if match[1] else 52
+            levels[-1][1] = min(levels[-1][1] * count, MAX_PATHS + 1)
+    return max(map(sum, levels))
 
 
 def _glob(name: str) -> list[str]:

@@ -1,5 +1,6 @@
 """One dataset's way to its files: finding them, wherever they are, and the cache that serves them."""
 
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -108,8 +109,9 @@ class Storage:
 
 def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
     """`map`, for work that mostly waits. The first error ends what has not begun."""
-    pool = ThreadPoolExecutor(threads)
+    pool, rest = ThreadPoolExecutor(threads), iter(items)
     try:
-        return list(pool.map(function, items))
+        rounds = iter(lambda: list(itertools.islice(rest, 256 * threads)), [])
+        return [result for some in rounds for result in pool.map(function, some)]
     finally:
         pool.shutdown(cancel_futures=True)

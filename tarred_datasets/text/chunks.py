@@ -66,6 +66,12 @@ def read_pickled(member: Member, trust: bool) -> Array:
 def as_tokens(value: Any, axes: int, member: Member) -> Array:
     """A list or an array as integers with so many axes."""
     try:
+        claimed, first = 1, value
+        for _ in range(_MOST_AXES * 2):  # A list may hold one and the same list many times.
+            if isinstance(first, list | tuple) and first:
+                claimed, first = claimed * len(first), first[0]
+        if claimed * np.size(first) > member.size + (1 << 20):
+            raise ValueError
         array = np.asarray(value) if len(value) else np.zeros((0,) * axes, np.int64)
     except (TypeError, ValueError, OverflowError):
         array = np.asarray(None)

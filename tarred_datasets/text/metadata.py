@@ -39,13 +39,14 @@ class Metadata:
             self.content: dict[str, Any] = json.loads(read_utf8(self._file))
             own = self.content.get("tarred_datasets", {})
             self.kind: str | None = own.get("kind")
+            self.encodings(self.content.get("tokenizers", ()) if self.kind else ())  # It fails if they are not ours.
         except ManifestError:
             raise
-        except (ValueError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise ManifestError(
                 f"{self.path} is not one JSON object ({error}). Give the dataset's metadata file."
             ) from None
-        if self.kind and own.get("format") != FORMAT_VERSION:
+        if self.kind and str(own.get("format")) != str(FORMAT_VERSION):
             raise ManifestError(f"{self.path} has format {own.get('format')!r}, and this release reads 1. Upgrade it.")
 
     def tars(self, given: Paths | None) -> ShardList:

@@ -27,12 +27,16 @@ def unpickle(member: Member, trust: bool = False) -> Any:
     try:
         if trust:
             return pickle.loads(data)
-        _check_sizes(data)
-        return _resolve(_Restricted(io.BytesIO(data), encoding="latin1").load(), {})
+        unpickler = _Restricted if _screen(data) else _Weighing
+        return _resolve(unpickler(io.BytesIO(data), encoding="latin1").load(), {})
     except _Refused as error:
         raise DecodeError(f"{member} is refused: it holds {error}, and nothing was run. {_TRUST}") from None
     except Exception as error:  # A damaged pickle fails in any way at all.
         raise DecodeError(f"{member} is not a sound pickle ({type(error).__name__}: {error}). Pack it again.") from None
+
+
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_FEW_TUPLES, _FEW_REFERENCES, _DEEPEST = 64, 20, 100
 
 
 def _opcodes(size: int) -> bytes:
@@ -40,7 +44,7 @@ def _opcodes(size: int) -> bytes:
     return b"".join(
         op.code.encode("latin1")
         for op in pickletools.opcodes
-        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr"
+        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr" + _TUPLES.decode("latin1")
     )
 
 
@@ -56,10 +60,18 @@ _HARMLESS = re.compile(  # A run of opcodes that claim nothing: of fixed size, g
 )
 
 
-def _check_sizes(data: bytes) -> None:
-    """The unpickler allocates whatever a length or a memo index claims, so those are checked first."""
-    at = 0
+def _screen(data: bytes) -> bool:
+    """The unpickler allocates whatever a length or a memo index claims, so those are checked first.
+
+    Return whether the tuples are harmless too. Hashing a deep one overflows the stack, and each reference to an earlier
+    one can double the time that hashing takes.
+    """
+    at, tuples, runs = 0, 0, []
     while (run := _HARMLESS.match(data, at)) and (code := data[run.end()]) != pickle.STOP[0]:
+        runs.append(run[0])
+        if code in _TUPLES:
+            at, tuples = run.end() + 1, tuples + 1
+            continue
         width = 4 if code == pickle.LONG_BINPUT[0] else _LENGTH_BYTES.get(code)
         if width is None:
             raise ValueError(f"byte {run.end()} is no opcode of protocols 2 to 5")
@@ -67,6 +79,8 @@ def _check_sizes(data: bytes) -> None:
         if (claimed := int.from_bytes(data[at - width : at], "little")) > len(data):
             raise ValueError(f"byte {run.end()} claims a length or memo index of {claimed}")
         at += claimed if code in _LENGTH_BYTES else 0
+    references = sum(map(b"".join(runs).count, (pickle.BINGET, pickle.LONG_BINGET, pickle.DUP))) if tuples > 1 else 0
+    return tuples <= _FEW_TUPLES and references <= _FEW_REFERENCES
 
 
 class _Refused(Exception):
@@ -153,11 +167,34 @@ _ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
-class _Restricted(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> _Name:
+class _Names:
+    def find_class(self, module: str, name: str, /) -> _Name:
         if (module, name) not in _ALLOWED:
             raise _Refused(f"{f'{module}.{name}'!r:.80}")
         return _Name(_ALLOWED[module, name])
+
+
+class _Restricted(_Names, pickle.Unpickler):
+    pass
+
+
+def _weighed(code: int) -> Callable[[Any], None]:
+    def load(self: Any) -> None:
+        pickle._Unpickler.dispatch[code](self)
+        built, known = self.stack[-1], vars(self).setdefault("weights", {})
+        inner = [known.get(id(item), (0, 1, item)) for item in built]
+        depth, weight = 1 + max((own[0] for own in inner), default=0), 1 + sum(own[1] for own in inner)
+        if depth > _DEEPEST or weight > len(built) + (1 << 20):
+            raise ValueError("its tuples are nested past all measure")
+        known[id(built)] = depth, weight, built
+
+    return load
+
+
+class _Weighing(_Names, pickle._Unpickler):
+    """Python's slow unpickler, whose steps can be watched."""
+
+    dispatch = pickle._Unpickler.dispatch | {code: _weighed(code) for code in _TUPLES}
 
 
 def _resolve(value: Any, done: dict[int, Any]) -> Any:

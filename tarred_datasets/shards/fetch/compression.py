@@ -14,7 +14,7 @@ import pyarrow as pa
 from tarred_datasets.errors import ShardError
 from tarred_datasets.shards.tar import BLOCK, is_header
 
-LEAST_LIMIT, MOST_RATIO = 1 << 30, 200
+LEAST_LIMIT, MOST_RATIO = 256 << 20, 200
 """A stream may decompress to so many bytes, or to so many times what has been read of it, whichever is more."""
 
 _PIECE = 1 << 20
@@ -53,7 +53,7 @@ def plain(pieces: Iterator[bytes], location: str) -> Iterator[bytes]:
             while piece := stream.read(_PIECE):
                 if (size := size + len(piece)) > max(LEAST_LIMIT, MOST_RATIO * source.taken):
                     raise Undecodable(
-                        f"{location} decompresses to more than {LEAST_LIMIT >> 30} GiB and {MOST_RATIO} times its "
+                        f"{location} decompresses to more than {LEAST_LIMIT >> 20} MiB and {MOST_RATIO} times its "
                         "size. If that is right, decompress it yourself."
                     )
                 yield piece

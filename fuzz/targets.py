@@ -1,0 +1,160 @@
+"""The parsers that we wrote, each as a function of bytes with a few sound inputs. Only our own errors may come out."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import io
+import json
+import os
+import pickle
+import tarfile
+import tempfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+import tarred_datasets as td
+from tarred_datasets.audio import wav
+from tarred_datasets.audio.clips import read_clip
+from tarred_datasets.plan.setup import Setup
+from tarred_datasets.reader.deferred import realise
+from tarred_datasets.shards import tar as scanner
+from tarred_datasets.shards.member import Member
+from tarred_datasets.shards.patterns import SHARDS, expand
+from tarred_datasets.text import chunks
+
+FIXTURE = Path(__file__).parent.parent / "tests/fixtures/packed_v1"
+
+
+def tar(data: bytes) -> None:
+    blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
+    for block in blocks:  # Mend most checksums, or nothing would get past them.
+        if len(block) == 512 and block[257:260] == b"ust" and zlib.crc32(block) % 8:
+            block[148:156] = b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:]))
+    data = b"".join(blocks)
+    index = scanner.scan(lambda start, size: data[start : start + size], len(data))
+    for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
+        assert 0 <= start <= start + size <= len(data), name.encode()
+
+
+def wave(data: bytes) -> None:
+    member = Member.of_bytes(data, "clip")
+    if data.startswith(b"RIFF") and wav.parse(member, data[:128]):  # The rest is libsndfile's.
+        for offset, duration in ((0, 0), (0.001, 0.002)):
+            realise(read_clip(member, offset, duration, 16000), np.float32)
+
+
+@functools.cache
+def _folder() -> str:
+    folder = tempfile.mkdtemp()
+    for name in ("a_0.tar", "a_1.tar", "b (x,y).tar"):
+        Path(folder, name).touch()
+    return folder
+
+
+def patterns(data: bytes) -> None:
+    """Nothing is opened or run: URLs and commands only come back as text."""
+    text = data.decode(errors="surrogateescape")
+    if "*" in text and any(sign in text for sign in "/~$"):  # A glob must not walk the machine.
+        return
+    with contextlib.chdir(_folder()):
+        assert all(isinstance(location, str) for location in expand(text, SHARDS))
+
+
+def npy(data: bytes) -> None:
+    chunks.read_array(Member.of_bytes(data, "array"))
+    chunks.read_npy(Member.of_bytes(data, "array"))
+
+
+def pickles(data: bytes) -> None:
+    member = Member.of_bytes(data, "pickle")
+    value = chunks.unpickle(member)
+    chunks.as_tokens(*((value.get("src"), 2) if isinstance(value, dict) else (value, 1)), member)
+
+
+@functools.cache
+def _dataset() -> object:
+    return td.TarredAudioToCharDataset(
+        FIXTURE, FIXTURE / "tarred_audio_manifest.json", None, 16000, cache_dir=_folder()
+    )
+
+
+def state(data: bytes) -> None:
+    try:
+        stored = json.loads(data)
+    except (ValueError, RecursionError):  # Most bytes are not JSON. They choose odd values for a sound state instead.
+        stored = json.loads(_states()[-1])
+        for place, value in zip(data[:6:2], data[1::2], strict=False):
+            with contextlib.suppress(LookupError, TypeError):
+                segment = stored["segments"][place % 2]
+                places = [*((segment[2], name) for name in _SETTINGS), (segment, 0), (segment, 1)]
+                holder, key = [*places, *((stored, name) for name in stored)][place // 2 % (len(places) + len(stored))]
+                holder[key] = copy.deepcopy(_ODD[value % len(_ODD)])
+    loader = td.Loader(_dataset(), batch_size=2)
+    loader.load_state_dict(stored, strict=len(data) % 2 == 0)
+    assert loader.steps_left == len(list(loader))
+    json.dumps(loader.state_dict())
+
+
+def _written(write) -> bytes:
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def _archive(file, format: int) -> None:
+    with tarfile.open(fileobj=file, mode="w", format=format) as archive:
+        for name, kind in (("a.wav", tarfile.REGTYPE), ("é" * 60, tarfile.REGTYPE), ("b", tarfile.LNKTYPE)):
+            info = tarfile.TarInfo(name)
+            info.type, info.linkname, info.size = kind, "a.wav", 3 * (kind == tarfile.REGTYPE)
+            archive.addfile(info, io.BytesIO(b"abc"))
+
+
+@functools.cache
+def _states() -> list[bytes]:
+    found, stored = [], None
+    for options in ({"batch_size": 1, "shuffle": True}, {"batch_duration": 1e-4, "quadratic_duration": 2}):
+        loader = td.Loader(_dataset(), **options)
+        if stored:
+            loader.load_state_dict(stored)
+        next(iter(loader))
+        found.append(json.dumps(stored := loader.state_dict()).encode())
+    everything = {"bucket_duration_bins": [[1, 2]], "bucket_batch_size": [2], "window": 4, "drop_last": False}
+    return [*found, found[-1].replace(b'"quadratic', json.dumps(everything)[1:-1].encode() + b', "quadratic')]
+
+
+_SETTINGS = [field.name for field in dataclasses.fields(Setup)]
+_ODD = [None, True, 0, 1, 2, 5, -1, 2**20, 2**40, 2**63 - 1, 2**70, 0.5, 1e-300, 1e300, float("nan"), "", "fixed_order"]
+_ODD += [[], [1], [2**40], [1, 2], [[1, 2]], [[]], {}, {"duration": 1}]
+_MATRIX = np.arange(6).reshape(2, 3)
+_WAVS = [("WAV", "PCM_16", 1), ("WAVEX", "PCM_24", 2), ("WAV", "FLOAT", 1), ("WAV", "PCM_U8", 3)]
+_VALUES = [{"src": _MATRIX}, [1, 300, 70000], {"src": [[1], [2]], (1, 2): {3}, "x": np.float32(1)}, _MATRIX.T[0]]
+_PATTERNS = [
+    "a_{0..1}.tar",
+    "a__OP_0,1_CL_.tar::b (x,y).tar",
+    "*.tar, .",
+    "s3://b/[00..9..3]?k=v",
+    "pipe:x ${A} <a..c>",
+]
+
+TARGETS = {
+    "tar": (tar, lambda: [_written(functools.partial(_archive, format=own))[:5120] for own in (1, 2)]),
+    "wav": (
+        wave,
+        lambda: [
+            _written(lambda f, k=k, s=s, c=c: soundfile.write(f, np.zeros((64, c)), 8000, s, format=k))
+            for k, s, c in _WAVS
+        ],
+    ),
+    "patterns": (patterns, lambda: list(map(os.fsencode, _PATTERNS))),
+    "npy": (npy, lambda: [_written(lambda file, own=own: np.save(file, own)) for own in (_MATRIX.T, _MATRIX[0])]),
+    "pickle": (pickles, lambda: [pickle.dumps(value, protocol) for value in _VALUES for protocol in (2, 4, 5)]),
+    "state": (state, _states),
+}
+
+
+def attempt(name: str, data: bytes) -> None:
+    with contextlib.suppress(td.TarredError):
+        TARGETS[name][0](data)
