@@ -25,6 +25,10 @@ class ConfigError(TarredError, ValueError):
     """The settings, taken together with the data, cannot give a loader."""
 
 
+class ShardChanged(ShardError):
+    """A shard is no longer the one that was planned for. It is never skipped: the data has been replaced."""
+
+
 class WatchTimeout(ShardError, TimeoutError):
     """`watch` has waited in vain."""
 

@@ -1,3 +1,4 @@
+import gzip
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -61,3 +62,10 @@ def test_a_tree_comes_from_s3(s3, tmp_path):
     s3fs.S3FileSystem(**s3).pipe({f"data/tree/{name}": content for name, content in FILES.items()})
     paths = td.download("s3://data/tree/**", tmp_path, storage_options=s3)
     assert {os.path.relpath(path, tmp_path): Path(path).read_bytes() for path in paths} == FILES
+
+
+def test_without_a_size_the_bytes_are_kept_as_they_are_with_a_warning(tmp_path):
+    (tmp_path / "a b.tar.gz").write_bytes(content := gzip.compress(b"data"))
+    with Http(tmp_path, lengths=False) as server, pytest.warns(UserWarning, match="gives no size"):
+        td.download(f"{server.url}/a%20b.tar.gz", tmp_path / "out")
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == {"a b.tar.gz": content}

@@ -172,13 +172,14 @@ def test_nemos_augmentor_objects_work_on_our_clips(nemo, tmp_path):
     assert_same_dataset(ours, theirs)
 
 
-def test_nemo_reads_what_we_pack(nemo, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"force_codec": "flac"}, {"slice_with_offset": True}], ids=str)
+def test_nemo_reads_what_we_pack(nemo, tmp_path, options):
     lines = []
     for index in range(7):
         (tmp_path / f"take.{index // 2}-sub.wav").write_bytes(encode(noise(RATE, index // 2)))
         part = {"offset": index % 2 / 2, "duration": (index + 1) / 16, "text": WORDS[index]}
         lines.append({"audio_filepath": f"take.{index // 2}-sub.wav"} | part)
-    packed = td.pack(write_lines(tmp_path / "m.json", lines), tmp_path / "out", 3)
+    packed = td.pack(write_lines(tmp_path / "m.json", lines), tmp_path / "out", 3, **options)
     ours, theirs = both(nemo, "TarredAudioToCharDataset", packed.shards, packed.manifest, LABELS, RATE)
     assert_same_dataset(ours, theirs)
     loose = nemo.AudioToCharDataset(str(tmp_path / "m.json"), LABELS, RATE)

@@ -1,5 +1,6 @@
 import os
 import pty
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -18,6 +19,7 @@ from helpers import (
     encode,
     loose,
     noise,
+    opened,
     read_lines,
     run,
     tarred,
@@ -115,11 +117,13 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     assert b"2/2" in shown
 
 
-def test_format_1_still_opens():
+def test_format_1_still_opens_and_takes_more(tmp_path):
     folder = ROOT / "tests/fixtures/packed_v1"
     dataset = td.TarredAudioToCharDataset(folder, folder / "tarred_audio_manifest.json", LABELS, RATE)
     assert yaml.safe_load((folder / "tarred_datasets.yaml").read_text())["format"] == 1
     assert [(sample[0] * 32768).tolist() for sample in dataset] == [[1, 2], [3], [4, 5, 6]]
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    assert len(list(opened(td.pack(loose(tmp_path, ["a.wav"]), copy, append_to=copy)))) == 4
 
 
 def test_help_and_the_bare_import_load_nothing_heavy():

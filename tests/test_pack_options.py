@@ -179,3 +179,29 @@ def test_appending_adds_versions_and_loses_nothing(nine, tmp_path):
     assert [(own["version"], own["dataset_config"]["num_shards"]) for own in metadata["history"]] == [(0, 2), (1, 4)]
     assert metadata["dataset_config"]["max_duration"] == 9
     assert "Checked 5 shards (5 with checksums), 10 members and 10 lines" in command("verify", out).stdout
+
+
+def test_other_audio_under_the_same_names_is_not_taken_for_packed(tmp_path):
+    first, second = (loose(tmp_path / day, ["0.wav"]) for day in ("day1", "day2"))
+    td.pack(first, tmp_path / "out")
+    with pytest.raises(td.ConfigError, match="already holds a dataset"):
+        td.pack(second, tmp_path / "out")
+    assert len(opened(td.pack(second, tmp_path / "out", append_to=tmp_path / "out"))) == 2
+
+
+def test_appending_converts_as_before_and_slices_end_with_their_file(segments, tmp_path):
+    td.pack(segments, tmp_path / "out", 1, sample_rate=8000, slice_with_offset=True)
+    more = write_lines(tmp_path / "more.json", [{"audio_filepath": "0.wav", "offset": 5.5, "duration": 3}])
+    packed = td.pack(more, tmp_path / "out", append_to=tmp_path / "out")
+    assert [(info.samplerate, info.duration) for info in members(packed.shards[1]).values()] == [(8000, 0.5)]
+    assert command("verify", tmp_path / "out").exit_code == 0
+
+
+def test_buckets_and_a_plain_dataset_never_share_a_folder_but_a_run_that_wrote_nothing_holds_none(nine, tmp_path):
+    for first, second in ((1, 2), (2, 1)):
+        td.pack(nine, tmp_path / f"out{first}", buckets_num=first, max_duration=float("inf"))
+        with pytest.raises(td.ConfigError, match="already holds a dataset"):
+            td.pack(nine, tmp_path / f"out{first}", buckets_num=second, dry_run=True)
+    with pytest.raises(td.ManifestError, match="Set a sample rate"):
+        td.pack(nine, tmp_path / "opus", force_codec="opus", sample_rate=44100)
+    assert td.pack(nine, tmp_path / "opus", force_codec="opus").finished

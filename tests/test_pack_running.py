@@ -100,9 +100,7 @@ def test_an_object_store_takes_the_output_and_gives_it_back(s3, tmp_path):
     local = td.pack(manifest, tmp_path / "local", 3)
     assert_same(list(opened(packed, storage_options=s3)), list(opened(local)))
     td.download(f"{out}/**", tmp_path / "copy", storage_options=s3)
-    assert {name: data for name, data in contents(tmp_path / "copy").items() if not name.endswith(".lock")} == contents(
-        tmp_path / "local"
-    )
+    assert contents(tmp_path / "copy") == contents(tmp_path / "local")
     with pytest.raises(td.ConfigError, match="already holds a dataset"):
         td.pack(manifest, out, 2, storage_options=s3)
     assert td.pack(out, tmp_path / "back", 1, storage_options=s3).samples == 5

@@ -15,6 +15,7 @@ from helpers import (
     command,
     corpus,
     encode,
+    loose,
     noise,
     opened,
     peer,
@@ -60,6 +61,7 @@ def test_tables_as_corpora_and_spreadsheets_have_them(tmp_path, clips, name):
     ("content", "message"),
     [
         (b"path,text\n0.wav,a, b\ngone.wav,c", r"line 2: it has 3 cells.*\n.*line 3: 'gone\.wav' is neither"),
+        (b"path,text,speaker\n0.wav,a, b,\n1.wav,c,", "line 2: it has 4 cells"),
         (b"0.wav,a\n", "no header with a column for the audio"),
         ("path,text\n0.wav,né".encode("cp1252"), "line 2 is not UTF-8"),
         (b'path,text\n0.wav,"a\n1.wav,b', "line 2 is not CSV"),
@@ -69,6 +71,11 @@ def test_a_table_that_is_ambiguous_says_why(tmp_path, clips, content, message):
     (tmp_path / "t.csv").write_bytes(content)
     with pytest.raises(td.ManifestError, match=message):
         td.pack(tmp_path / "t.csv", tmp_path / "out")
+
+
+def test_a_spreadsheets_line_break_in_a_cell_is_not_a_lone_quote(tmp_path, clips):
+    (tmp_path / "t.tsv").write_text('path\ttext\n0.wav\t"one\n\ntwo"\n1.wav\t"open\n2.wav\tshut"\n')
+    check(td.pack(tmp_path / "t.tsv", tmp_path / "out"), clips, ["one\n\ntwo", '"open', 'shut"'])
 
 
 def test_columns_are_renamed_and_dropped(tmp_path, clips):
@@ -97,6 +104,8 @@ def test_a_librispeech_folder(tmp_path, clips):
         (folder / f"{name}-{index}.flac").write_bytes(encode(clips[index].numpy(), format="FLAC"))
         with open(folder / f"{name}.trans.txt", "a") as file:
             print(f"{name}-{index} {TEXTS[index]}", file=file)
+    (tmp_path / "libri/10").symlink_to((tmp_path / "libri/10").rename(tmp_path / "elsewhere"))
+    (tmp_path / "libri/2/loop").symlink_to(tmp_path / "libri")
     packed = td.pack(tmp_path / "libri", tmp_path / "out", 1)
     check(packed, clips)
     assert [(line["audio_filepath"], line["speaker"]) for line in read_lines(packed.manifest)][1:] == [
@@ -207,3 +216,19 @@ def test_get_extracts_a_clip_or_its_segment(tmp_path, monkeypatch):
     assert "exists already" in command("get", "data", "a").stderr
     assert command("get", "data", "nobody").stderr.startswith("Error: No line has the file ID 'nobody'")
     assert sorted(os.listdir()) == ["a.flac", "data"]
+
+
+def test_damage_and_lost_shards_are_not_passed_on(tmp_path):
+    packed = td.pack(loose(tmp_path, ["a.wav", "b.wav", "c.wav"]), tmp_path / "old", 3)
+    with open(packed.shards[0], "r+b") as shard:
+        shard.seek(999)
+        shard.write(b"??")
+    for arguments in (["pack", tmp_path / "old", tmp_path / "x"], ["get", tmp_path / "old", "a", "-o", "-"]):
+        assert "audio_0.tar has changed since it was packed" in command(*arguments).stderr
+    os.remove(packed.shards[1])
+    said = command("unpack", tmp_path / "old", tmp_path / "y").stderr
+    assert "1 line(s) name a shard that is not there" in said
+    assert "has changed since it was packed" in said
+    assert os.listdir(tmp_path / "y/audio") == ["c.wav"]
+    assert "exists already" in command("get", tmp_path / "old", "c", "-o", packed.shards[2]).stderr
+    assert "is not a page" in command("inspect", tmp_path / "old", "--html", packed.manifest).stderr

@@ -128,8 +128,9 @@ def test_a_lost_shard_is_skipped_without_retries_for_every_sample(data, server, 
     assert [name for name, _, _ in server.sent].count("audio_2.tar") <= 4
 
 
-def test_an_object_that_changes_mid_run_is_an_error(data, server, tmp_path):
-    dataset = remote(server.url, tmp_path / "cache")
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_an_object_that_changes_mid_run_is_an_error(data, server, tmp_path, on_error):
+    dataset = remote(server.url, tmp_path / "cache", on_error=on_error)
     data.tars[3].write_bytes(data.tars[3].read_bytes())
     with pytest.raises(td.ShardError, match=r"audio_3\.tar has changed since"):
         list(dataset)
@@ -149,6 +150,7 @@ def test_signatures_survive_expansion_and_are_never_shown(data, tmp_path, caplog
             lambda: remote(url, tmp_path / "cache", query=f"?{query}x"),
             lambda: remote(server.url, tmp_path / "cache", 10**7, f"?{query}"),
             lambda: td.TarredSampleDataset(f"pipe:echo '{url}/a.tar?{query}' >&2; exit 3"),
+            lambda: td.TarredSampleDataset("pipe:MY_TOKEN=SECRET false -u 'me:SECRET' -H 'X-Key: SECRET' a.tar"),
             lambda: td.download(f"{url}/absent?{query}", tmp_path / "out"),
         ):
             with pytest.raises(td.TarredError) as caught:

@@ -105,3 +105,21 @@ def test_a_state_of_format_1_still_resumes(data):
     loader = td.Loader(data.dataset(shuffle_n=1), batch_duration=0.4, rank=1, world_size=2)
     loader.load_state_dict(stored["state"])
     assert steps(loader) == stored["rest"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"batch_size": 2**40}, {"source_order": "fixed_order"}, {"source_batch_size": [1, 2]}, {"window": 2**70}],
+    ids=str,
+)
+def test_a_state_with_odd_settings_works_or_is_a_state_error(tmp_path, settings):
+    loader = td.Loader(corpus(tmp_path, [4]).dataset(), batch_size=1)
+    next(iter(loader))
+    state = loader.state_dict()
+    state["segments"][0][2] |= settings
+    if "batch_size" in settings:
+        loader.load_state_dict(state)
+        assert loader.steps_left == 0
+    else:
+        with pytest.raises(td.StateError):
+            loader.load_state_dict(state)

@@ -174,3 +174,30 @@ def test_arrays_split_by_prefix_and_by_fold(tmp_path):
     assert folds == [[[2, 3], [0, 1], [4]], [[4], [2, 3], [0, 1]], [[0, 1], [4], [2, 3]]]
     with pytest.raises(td.ShardError, match="starts with 'dev'"):
         td.TarredArrayDataset.from_folder(tmp_path, ["train", "dev"])
+
+
+def test_a_sequence_of_one_step_keeps_its_axis_and_numbers_their_digits(tmp_path):
+    members = {}
+    for n, steps in enumerate([1, 1, 3]):
+        members |= {f"{n}.{side}.npy": npy(np.ones((steps, 8))) for side in ("input", "output")}
+        members[f"{n}.json"] = b"1700000000.25"
+    tar = write_tar(tmp_path / "a.tar", members)
+    inputs, lengths, *_ = next(iter(td.Loader(td.TarredArrayDataset(tar), batch_size=2)))
+    assert (inputs.shape, lengths.tolist()) == ((2, 1, 8), [1, 1])
+    assert next(iter(td.Loader(td.TarredSampleDataset(tar, decode=True), batch_size=1)))["json"].item() == 1700000000.25
+
+
+def test_a_clip_without_its_transcript_raises_or_is_named(tmp_path):
+    clip = encode(noise(99))
+    tar = write_tar(tmp_path / "a.tar", {"a.wav": clip, "a.TXT": b"a", "b.wav": clip, "b.json": b'{"caption": "b"}'})
+    section = {
+        "is_tarred": True,
+        "tarred_audio_filepaths": str(tar),
+        "labels": LABELS,
+        "sample_rate": RATE,
+        "batch_size": 2,
+    }
+    with pytest.raises(td.DecodeError, match=r"beside 'b\.wav' in .* gives no 'text'"):
+        td.from_config(section)
+    with pytest.warns(UserWarning, match=r"1 clip\(s\) are left out:\n.*'b\.wav'"):
+        assert [batch[2].tolist() for batch in td.from_config(section | {"on_error": "skip"})] == [[[1]]]

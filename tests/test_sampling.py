@@ -1,14 +1,16 @@
 """WebDataset's shard lists, shards drawn with replacement, and folders that grow."""
 
+import gzip
 import itertools
 import json
 import os
+import shutil
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import assert_resumes, corpus, flat, steps, write_tar
+from helpers import ROOT, assert_resumes, corpus, flat, steps, write_tar
 
 import tarred_datasets as td
 
@@ -54,7 +56,7 @@ def test_a_yaml_of_sources_chooses_and_resamples_whole_shards(tmp_path):
         ("datasets: [{shards: audio_0.tar, choose: 2}]", "at most its 1 shards"),
         ("datasets: [{shards: audio_0.tar}, {shards: audio_0.tar}]", "source 2 names .* again"),
         ("- audio_0.tar", "'datasets' is missing"),
-        ("datasets: [", "line 1 is not YAML"),
+        ("datasets: [}\n", "line 1 is not YAML"),
     ],
 )
 def test_a_bad_yaml_of_sources_says_why(tmp_path, text, message):
@@ -94,13 +96,14 @@ QUICK = {"timeout": 0.2, "poll": 0.01, "on_timeout": "stop"}
 def test_watch_gives_finished_shards_once_in_order_and_times_out(tmp_path):
     produce(tmp_path, 2, 1, 10, 3)
     whole = (tmp_path / "s3.tar").read_bytes()
-    os.truncate(tmp_path / "s3.tar", 1536)
+    (tmp_path / "s3.tar").write_bytes(whole[:1536])
+    (tmp_path / "s4.tgz").write_bytes(gzip.compress(whole[:1536]))
     lists = td.watch(tmp_path, min_shards=2, max_shards=2, timeout=0.2, poll=0.01)
     assert [sample["__key__"] for sample in td.TarredSampleDataset(next(lists))] == ["1", "2"]
     assert names([next(lists)]) == [[10]]
     threading.Timer(0.05, (tmp_path / "s3.tar").write_bytes, [whole]).start()
     assert names([next(lists)]) == [[3]]
-    with pytest.raises(TimeoutError, match="No new shard"):
+    with pytest.raises(TimeoutError, match="No new shard"), pytest.warns(UserWarning, match=r"unfinished.*s4\.tgz"):
         next(lists)
     assert len(list(tmp_path.glob("*.tar"))) == 4
 
@@ -138,3 +141,18 @@ def test_a_rank_that_never_finishes_is_named_and_its_shards_stay(tmp_path):
     with pytest.raises(td.ShardError, match=r"Rank\(s\) \[1\] did not finish"):
         list(td.watch(tmp_path, used="delete", rank=0, world_size=2, **QUICK))
     assert (tmp_path / "s1.tar").exists()
+
+
+def test_a_shard_that_is_written_anew_is_given_again_and_not_deleted_unread(tmp_path):
+    produce(tmp_path, 1)
+    lists = td.watch(tmp_path, used="delete", **QUICK)
+    next(lists)
+    write_tar(tmp_path / "s1.tar", {"new.txt": b"y"})
+    assert [td.TarredSampleDataset(shards)[0]["__key__"] for shards in lists] == ["new"]
+    assert list(tmp_path.glob("*.tar")) == []
+
+
+def test_watch_state_format_1_still_opens(tmp_path):
+    produce(tmp_path, 1, 2, 3)
+    state = shutil.copytree(ROOT / "tests/fixtures/watch_v1", tmp_path / "state")
+    assert names(td.watch(tmp_path, state_dir=state, **QUICK)) == [[2], [3]]

@@ -13,7 +13,7 @@ import threading
 
 import pyarrow as pa
 import pytest
-from helpers import LABELS, RATE, ROOT, assert_same, corpus, flat, run, steps, tarred
+from helpers import LABELS, RATE, ROOT, assert_same, corpus, flat, run, steps, tarred, train_tokenizer
 from servers import Http
 
 import tarred_datasets as td
@@ -223,3 +223,13 @@ print(sum(len(b[0]) for b in td.Loader(dataset, batch_size=2, shuffle=True, rank
 """
         assert run(sys.executable, "-c", code).stdout.split() == ["12"] * 4
         assert server.shard_bytes() == sum(512 + tar.stat().st_size for tar in data.tars)
+
+
+def test_clearing_spares_packed_text_that_a_process_reads(tmp_path):
+    (tmp_path / "a.txt").write_text("amber bridge\n")
+    section = {"file_name": str(tmp_path / "a.txt"), "tokens_in_batch": 99, "cache_dir": str(tmp_path / "cache")}
+    loader = td.from_config(
+        section | {"num_workers": 0}, tokenizer=td.SentencePieceTokenizer(train_tokenizer(tmp_path))
+    )
+    assert "text " in tarred("cache", "--cache-dir", tmp_path / "cache", "--clear").stdout
+    assert len(list(loader)) == 1

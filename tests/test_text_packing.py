@@ -266,3 +266,12 @@ def test_format_1_still_opens():
         2,
         0,
     ]
+
+
+def test_one_table_for_both_sides_is_known_however_it_is_spelled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.tsv").write_text("amber\tbridge coast\n")
+    tokenizer = td.SentencePieceTokenizer(train_tokenizer(tmp_path))
+    packed = td.pack_translation("./a.tsv", tmp_path / "a.tsv", "out", tokenizer=tokenizer)
+    labels = td.TarredTranslationDataset(packed.shards, packed.metadata, None, None)[0][4]
+    assert tokenizer.ids_to_text(labels.tolist()) == "bridge coast"

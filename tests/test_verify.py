@@ -159,3 +159,16 @@ def test_a_damaged_shard_gets_no_index_and_index_format_1_still_serves(tmp_path,
     assert "(2 with checksums)" in command("verify", copy).stdout
     monkeypatch.setattr(index, "scan", None)
     assert len(td.TarredSampleDataset(copy)) == 3
+
+
+def test_a_folder_that_is_not_whole_is_not_clean(tmp_path):
+    manifest = loose(tmp_path, ["a.wav", "b.wav"])
+    td.pack(manifest, tmp_path / "out", 2, part="0/2")
+    assert verify(tmp_path / "out") == {("incomplete", "")}
+    td.pack(manifest, tmp_path / "out", 2, part="1/2")
+    for name in ("sharded_manifests/manifest_0.json", "tarred_index/audio_1.tar.json"):
+        (tmp_path / "out" / name).write_text("garbage")
+    assert verify(tmp_path / "out") == {("incomplete", ""), ("bad_line", ""), ("checksum", "audio_1.tar")}
+    text = shutil.copytree(ROOT / "tests/fixtures/text_v1", tmp_path / "text")
+    (text / "tokens_0.tar").rename(text / "other.tar")
+    assert verify(text) == {("incomplete", "")}

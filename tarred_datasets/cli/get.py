@@ -31,11 +31,11 @@ def get(dataset: str, file_id: str, output: str | None, whole: bool, **options: 
     name, data, records = get(find_dataset(dataset, **options), file_id, whole)
     if output == "-" and sys.stdout.isatty():
         raise click.UsageError("Audio is not written to a terminal. Pipe it, or name a file with -o.")
-    path = Path(output or ".", name) if Path(output or ".").is_dir() else Path(output or name)
+    path = Path(output or ".", name) if not output or output.endswith("/") or Path(output).is_dir() else Path(output)
     if output == "-":
         sys.stdout.buffer.write(data)
-    elif path.name == name and path.exists() and path.read_bytes() != data:
-        raise click.ClickException(f"{name!r} exists already. Remove it, or name another file with -o.")
+    elif path.exists() and (path.stat().st_size != len(data) or path.read_bytes() != data):
+        raise click.ClickException(f"{str(path)!r} exists already. Remove it, or name another file with -o.")
     else:
         with whole_file(path) as file:
             file.write(data)

@@ -31,6 +31,8 @@ def inspect(dataset: str, html: str | None, clips: int, as_json: bool, **options
     from tarred_datasets.tools.page import page
     from tarred_datasets.tools.survey import survey
 
+    if html and Path(html).exists() and Path(html).suffix.lower() not in (".html", ".htm"):
+        raise click.UsageError(f"{html!r} exists, and is not a page.")
     found = survey(find_dataset(dataset, **options))
     if as_json:
         click.echo(json.dumps(found.to_json(), indent=2))

@@ -16,6 +16,9 @@ class _LikeNeMos(click.Command):
         spelled: list[str] = []
         for argument in args:
             name, equals, value = argument.partition("=")
+            if argument == "-1" and spelled[-1:] in (["--workers"], ["--num-shards"]):  # NeMo's word for the default.
+                spelled.pop()
+                continue
             if name.startswith("--"):
                 argument = name.replace("_", "-") + equals + value
             elif len(spelled) > 1 and spelled[-2] in _CONCAT and not argument.startswith("-"):

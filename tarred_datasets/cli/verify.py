@@ -77,7 +77,7 @@ def _labels(given: str | None) -> set[str] | None:
 
     if given is None:
         return None
-    text = read_utf8(given).decode() if os.path.isfile(given) else given
+    text = read_utf8(given).decode() if os.path.isfile(given) or given.endswith((".txt", ".json")) else given
     try:
         return set(map(str, json.loads(text))) if re.match(r'\s*\[\s*"', text) else _spelled(text)
     except ValueError as error:

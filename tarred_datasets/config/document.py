@@ -20,7 +20,16 @@ from tarred_datasets.manifest.lines import read_utf8
 from tarred_datasets.shards.cache import Cache
 from tarred_datasets.shards.writing import whole_file
 
-_DATA_KEYS = ("manifest_filepath", "input_cfg", "metadata_file", "src_file_name", "file_name", "kind", "batch_size")
+_DATA_KEYS = (
+    "manifest_filepath",
+    "input_cfg",
+    "metadata_file",
+    "src_file_name",
+    "file_name",
+    "kind",
+    "batch_size",
+    "is_tarred",
+)
 _MOST_ARTIFACT = 256 << 20
 
 

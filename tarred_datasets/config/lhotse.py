@@ -114,7 +114,7 @@ class _Sources:
             raise self._section.error(
                 f"no line of {collection.manifest.files[0].location} has the text_field {text_key!r}."
             )
-        collection.read_from(text_key, fields.get("lang_field", "lang"), dataset.tags.get("lang"))
+        collection._read_from(text_key, fields.get("lang_field", "lang"), dataset.tags.get("lang"))
         return self._filtered(dataset)
 
     def _item(self, item: Section, inherited: dict[str, Any], depth: int) -> Dataset:

@@ -60,8 +60,8 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         COMMON
         | Keys(supported, ALL_KEYS | lhotse_keys.NAMES - {"input_cfg"}, {"is_audio_pair": False, "input_cfg": None})
     )
-    if not manifests or (tarred and not section.get("tarred_audio_filepaths")):
-        raise section.error("manifest_filepath is needed, and with is_tarred also tarred_audio_filepaths. Set them.")
+    if not (section.get("tarred_audio_filepaths") if tarred else manifests):
+        raise section.error("manifest_filepath is needed or, with is_tarred, tarred_audio_filepaths. Set it.")
 
     options = request.dataset_options() | section.given(
         names("channel_selector" if tarred else "channel_selector max_utts")

@@ -159,4 +159,5 @@ def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windo
             if not (folder / "metadata.json").exists():
                 shutil.rmtree(folder, ignore_errors=True)
                 pack(*paths, folder, **dict(zip(("tokenizer", "tgt_tokenizer"), tokenizers, strict=False)), **options)
+    request.storage.cache.hold(folder)
     return folder / "metadata.json"

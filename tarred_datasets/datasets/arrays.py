@@ -1,7 +1,7 @@
 """Pairs of stored arrays, such as embeddings and their targets."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -18,14 +18,16 @@ from tarred_datasets.reader.arrays import Allocate, columns, further_fields, pad
 from tarred_datasets.reader.deferred import Array
 from tarred_datasets.reader.protocol import Context
 from tarred_datasets.shards import urls
-from tarred_datasets.shards.files import OpenFiles
-from tarred_datasets.shards.lists import find_shards
+from tarred_datasets.shards.files import File, OpenFiles
+from tarred_datasets.shards.lists import ShardList, find_shards
 from tarred_datasets.shards.member import Member
-from tarred_datasets.shards.patterns import Exact, Paths
+from tarred_datasets.shards.patterns import Paths
 from tarred_datasets.shards.storage import Storage
 from tarred_datasets.text.chunks import read_array, read_header
 
 IGNORED = -100
+
+_SURVEYED = 16
 
 
 class TarredArrayDataset(TarredDataset):
@@ -48,14 +50,17 @@ class TarredArrayDataset(TarredDataset):
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
         self._extensions = input.lower(), output.lower()
         self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self.on_error == "raise")
+        self._axes = self._count_axes()
 
     @classmethod
     def from_folder(
         cls, folder: Paths, prefixes: Sequence[str] = ("train", "val", "test"), **options: Any
     ) -> list[Self]:
         """A dataset for each prefix, of the shards whose names start with it. Only the first is shuffled."""
-        shards = _locations(folder, options)
-        parts = [[shard for shard in shards if urls.base_name(shard).startswith(prefix)] for prefix in prefixes]
+        shards = find_shards(folder, Storage.of(options)).shards
+        parts = [
+            [shard for shard in shards if urls.base_name(shard.location).startswith(prefix)] for prefix in prefixes
+        ]
         for prefix in (prefix for prefix, part in zip(prefixes, parts, strict=True) if not part):
             raise ShardError(f"No shard of {urls.shown(folder)} starts with {prefix!r}. Give prefixes that do.")
         if sum(map(len, parts)) > len({shard for part in parts for shard in part}):
@@ -65,7 +70,7 @@ class TarredArrayDataset(TarredDataset):
     @classmethod
     def k_fold(cls, shards: Paths, folds: int, fold: int, **options: Any) -> list[Self]:
         """Train, valid and test: the shards are cut into `folds` runs, of which `fold` tests and the next validates."""
-        found, folds = _locations(shards, options), arguments.whole("folds", folds, 3)
+        found, folds = find_shards(shards, Storage.of(options)).shards, arguments.whole("folds", folds, 3)
         if len(found) < folds or arguments.whole("fold", fold) >= folds:
             raise ValueError(f"folds must be at most the {len(found)} shards and above fold, got {folds} and {fold}")
         runs = [found[len(found) * n // folds : len(found) * (n + 1) // folds] for n in range(folds)]
@@ -73,9 +78,10 @@ class TarredArrayDataset(TarredDataset):
         return cls._each([[shard for run in runs if run not in held_out for shard in run], *held_out], options)
 
     @classmethod
-    def _each(cls, parts: Sequence[list[str]], options: dict[str, Any]) -> list[Self]:
+    def _each(cls, parts: Sequence[list[File]], options: dict[str, Any]) -> list[Self]:
         held_out: dict[str, Any] = options | {"shuffle_n": 0}
-        return [cls(parts[0], **options), *(cls(part, **held_out) for part in parts[1:])]
+        lists: list[Any] = [ShardList(part, []) for part in parts]
+        return [cls(lists[0], **options), *(cls(own, **held_out) for own in lists[1:])]
 
     def cost(self, name: str) -> Floats:
         if name not in ("tokens", "length"):
@@ -83,8 +89,10 @@ class TarredArrayDataset(TarredDataset):
         return np.asarray(self.rows.derive("lengths", self._extensions, self._measure).table["length"], float)
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
-        inputs, targets = (read_array(own) for own in self._pair(row, member))
-        inputs, targets = inputs.reshape(_squeezed(inputs.shape)), targets.reshape(_squeezed(targets.shape))
+        arrays = map(read_array, self._pair(row, member))
+        inputs, targets = (
+            own.reshape(_squeezed(own.shape, axes)) for own, axes in zip(arrays, self._axes, strict=True)
+        )
         return inputs, None, targets if targets.dtype.kind in "fc" else targets.astype(np.int64), None
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[torch.Tensor, ...]:
@@ -99,29 +107,30 @@ class TarredArrayDataset(TarredDataset):
         members = self.rows.members(row, member)
         return [members[choose(members, [extension], member)] for extension in self._extensions]
 
+    def _shapes(self, rows: Iterable[int]) -> Iterator[tuple[int, list[tuple[int, ...]]]]:
+        with OpenFiles() as files:
+            for row in rows:
+                with contextlib.suppress(DecodeError):  # It is raised or skipped when the row is read.
+                    yield row, [read_header(own).shape for own in self._pair(row, self.rows.member(row, files))]
+                files.confirm()
+
+    def _count_axes(self) -> list[int]:
+        """The axes of an input and of a target. Only other samples can tell one step of time from a spare axis."""
+        pairs = [pair for _, pair in self._shapes(range(0, len(self.rows), -(-len(self.rows) // _SURVEYED)))]
+        sides = ([pair[side] for pair in pairs] for side in range(2))
+        return [max([1, *(len(shape) - (shape[:1] == (1,)) for shape in shapes)]) for shapes in sides]
+
     def _measure(self) -> pa.Table:
         lengths = np.ones(len(self.rows))
-        with OpenFiles() as files:
-            for row in range(len(self.rows)):
-                with contextlib.suppress(DecodeError):  # It is raised or skipped when the row is read.
-                    pair = self._pair(row, self.rows.member(row, files))
-                    lengths[row] = max(_squeezed(read_header(member).shape)[0] for member in pair)
-                files.confirm()
+        for row, pair in self._shapes(range(len(self.rows))):
+            lengths[row] = max(_squeezed(shape, axes)[0] for shape, axes in zip(pair, self._axes, strict=True))
         return pa.table({"length": lengths})
 
 
-def _locations(shards: Paths, options: dict[str, Any]) -> list[str]:
-    files = find_shards(shards, Storage.of(options)).shards
-    return [file.location if file.size < 0 else Exact(file.address) for file in files]
-
-
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape or (1,)
+def _squeezed(shape: tuple[int, ...], axes: int) -> tuple[int, ...]:
+    return shape[1:] if len(shape) > axes and shape[0] == 1 else shape or (1,)
 
 
 def _padded(items: Sequence[Any], value: int, allocate: Allocate) -> tuple[torch.Tensor, torch.Tensor]:
     arrays: list[Array] = [np.asarray(item) for item in items]
-    axes = max(array.ndim for array in arrays)
-    # A sequence of one step has lost its only axis of time along with the leading ones of its mates.
-    arrays = [array[None] if array.ndim < axes else array for array in arrays]
     return pad(arrays, np.result_type(*{array.dtype for array in arrays}), allocate, value)

@@ -3,18 +3,23 @@
 import glob
 import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tarred_datasets.datasets.sidecars import SidecarManifest, clips_of
+from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest.audio import AudioManifest
 from tarred_datasets.manifest.catalog import Catalog
 from tarred_datasets.manifest.transcripts import ASRAudioText
-from tarred_datasets.shards import urls
+from tarred_datasets.shards import stored_index, urls
 from tarred_datasets.shards.files import OpenFiles
 from tarred_datasets.shards.index import index_of
 from tarred_datasets.shards.lists import ShardList, find_shards
+from tarred_datasets.shards.member import Member
 from tarred_datasets.shards.patterns import MANIFESTS, Exact, Paths, natural_key
 from tarred_datasets.shards.storage import Storage
+
+WORK = ".tarred_pack"
+"""The subfolder that a dataset has for as long as it is being packed."""
 
 
 @dataclass
@@ -26,6 +31,7 @@ class Located:
     manifests: Paths | None
     metadata: str | None
     storage: Storage
+    _checksums: dict[str, dict[int, int]] = field(default_factory=dict)
 
     def has_transcripts(self) -> bool:
         """Whether the first clip in the tars has a transcript or label beside it."""
@@ -40,6 +46,20 @@ class Located:
     def catalog(self) -> Catalog:
         """Every line. A fault of a shard is raised only for the rows that it has taken away."""
         return Catalog(ASRAudioText(self.manifest()), self.shards, self.storage, strict=False)
+
+    def missing_shards(self, catalog: Catalog) -> list[str]:
+        """A fault, if a whole folder lacks shards that its lines name. A pattern may well choose only some."""
+        count = catalog.filtered.get("shard_not_given") if os.path.isdir(str(self.paths)) else 0
+        return [f"{self.paths}: {count} line(s) name a shard that is not there. Restore it."] if count else []
+
+    def checksum_of(self, member: Member) -> int | None:
+        """The CRC-32 that the member was packed with, if it is known."""
+        if not self._checksums:
+            for shard in self.shards.shards:
+                stored = stored_index.load(shard, self.storage)
+                sums = stored.checksums if stored and stored.size == shard.size else None
+                self._checksums[shard.location] = dict(zip(stored.starts, sums, strict=True)) if stored and sums else {}
+        return self._checksums[member.file.location].get(member.start)
 
 
 def manifest_name(version: int) -> str:
@@ -71,7 +91,10 @@ def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
     if manifest is None and metadata is None and not piped:
         folders = list(dict.fromkeys(urls.parent(shard.address) for shard in shards.shards))
         found = [_manifest_in(folder, storage) for folder in folders]
-        manifest = [own for own in found if own] if any(found) else None
+        if any(found) and not all(found):
+            bare = urls.shown(folders[found.index(None)])
+            raise ManifestError(f"{bare} has no manifest, though other folders have. Name the manifests yourself.")
+        manifest = [own for own in found if own] or None
         metadata = None if manifest else _metadata_in(folders[0], storage)
     return Located(dataset, shards, manifest, metadata, storage)
 

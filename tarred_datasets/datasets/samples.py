@@ -87,7 +87,8 @@ class TarredSampleDataset(TarredDataset):
             if all(isinstance(value, np.ndarray | torch.Tensor) and value.ndim for value in values):
                 batch[name], batch[f"{name}_lengths"] = _padded(values, allocate)
             else:
-                batch[name] = torch.tensor(values) if all(isinstance(v, int | float) for v in values) else values
+                numbers = all(isinstance(v, float) or (isinstance(v, int) and abs(v) < 1 << 63) for v in values)
+                batch[name] = torch.from_numpy(np.array(values)) if numbers else values
         return batch
 
     def _decoded(self, name: str, extension: str, member: Member, context: Context) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import json
 import posixpath
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from tarred_datasets.audio.decode import probe
 from tarred_datasets.datasets import decoders
 from tarred_datasets.errors import DecodeError, ManifestError
 from tarred_datasets.manifest import columns
-from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, AudioManifest, combine, is_set
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, AudioManifest, combine, first_of, is_set
 from tarred_datasets.manifest.lines import ParseFunc, Record
 from tarred_datasets.manifest.matching import is_audio
 from tarred_datasets.manifest.members import report_damage
@@ -28,9 +29,13 @@ _THREADS = 8
 
 
 def open_speech(
-    tars: Paths | None, manifests: Paths | None, options: Mapping[str, Any], parse_func: ParseFunc | None = None
+    tars: Paths | None,
+    manifests: Paths | None,
+    needed: Sequence[str],
+    options: Mapping[str, Any],
+    parse_func: ParseFunc | None = None,
 ) -> tuple[ShardList | None, AudioManifest]:
-    """The shards, or None for loose files, and their lines."""
+    """The shards, or None for loose files, and their lines. Without a manifest, a clip needs a key of `needed`."""
     storage = Storage.of(options)
     if manifests is not None:
         manifest = AudioManifest(manifests, storage, parse_func)
@@ -38,7 +43,7 @@ def open_speech(
     if tars is None:
         raise ValueError("Give audio_tar_filepaths, manifest_filepath, or both")
     shards = find_shards(tars, storage)
-    return shards, SidecarManifest(shards.shards, storage, options.get("on_error", "raise") == "raise")
+    return shards, SidecarManifest(shards.shards, storage, options.get("on_error", "raise") == "raise", needed)
 
 
 class SidecarManifest(AudioManifest):
@@ -46,9 +51,12 @@ class SidecarManifest(AudioManifest):
 
     whole_clips = True
 
-    def __init__(self, shards: list[File], storage: Storage, strict: bool) -> None:
+    def __init__(self, shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] = ()) -> None:
         self.files, self._cache = shards, storage.cache
-        self._adopt(self.derive("sidecars", strict, lambda: _build(shards, storage, strict)))
+        self._adopt(self.derive("sidecars", [strict, needed], lambda: _build(shards, storage, strict, needed)))
+        if "_fault" in self.keys:
+            faults = self.table["_fault"].drop_null()
+            warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *faults[:20].to_pylist()]), stacklevel=2)
         for damage in json.loads(self.table.schema.metadata[b"damage"]):
             report_damage(damage, strict, {})
 
@@ -59,7 +67,7 @@ class SidecarManifest(AudioManifest):
 def clips_of(index: Index, files: OpenFiles) -> Iterator[tuple[Member, list[Member]]]:
     """Each audio member, and the members that describe it: those with its stem, or else with its key."""
     members = {
-        n: Member(files, index.file, n, *place)
+        _with_lower_extension(n): Member(files, index.file, n, *place)
         for n, *place in zip(index.names, index.starts, index.sizes, strict=True)
     }
     for name, start, size in zip(index.names, index.starts, index.sizes, strict=True):
@@ -77,13 +85,18 @@ def clips_of(index: Index, files: OpenFiles) -> Iterator[tuple[Member, list[Memb
             yield Member(files, index.file, name, start, size), next(filter(None, beside), [])
 
 
-def described_by(sidecars: list[Member]) -> Record:
+def _with_lower_extension(name: str) -> str:
+    stem, extension = posixpath.splitext(name)
+    return stem + extension.lower()
+
+
+def _described_by(sidecars: list[Member]) -> Record:
     record: Record = {}
     for member in sidecars:
-        kind = member.name.rpartition(".")[2]
+        kind = member.name.rpartition(".")[2].lower()
         value = decoders.decode("txt" if kind == "cls" else kind, member)
         if kind == "cls":
-            record["label"] = int(value) if value.strip().isdecimal() else value.strip()
+            record["label"] = int(value) if value.strip().removeprefix("-").isdecimal() else value.strip()
         elif kind != "json":
             record["text"] = " ".join(value.strip().replace("\r\n", "\n").split("\n"))
         elif isinstance(value, dict):
@@ -92,12 +105,12 @@ def described_by(sidecars: list[Member]) -> Record:
     return record
 
 
-def _build(shards: list[File], storage: Storage, strict: bool) -> pa.Table:
+def _build(shards: list[File], storage: Storage, strict: bool, needed: Sequence[str]) -> pa.Table:
     def one(shard: File) -> tuple[pa.Table, str]:
         index = index_of(shard, storage)
         report_damage(index.damage * strict, strict, {})
         with OpenFiles() as files:
-            records = [_record(clip, sidecars, strict) for clip, sidecars in clips_of(index, files)]
+            records = [_record(clip, sidecars, strict, needed) for clip, sidecars in clips_of(index, files)]
         return columns.from_records(records) if records else pa.table({}), index.damage
 
     tables, damage = map(list, zip(*in_threads(one, shards, _THREADS), strict=True))
@@ -107,14 +120,16 @@ def _build(shards: list[File], storage: Storage, strict: bool) -> pa.Table:
     return table.replace_schema_metadata(table.schema.metadata | {b"damage": json.dumps(damage)})
 
 
-def _record(clip: Member, sidecars: list[Member], strict: bool) -> Record:
+def _record(clip: Member, sidecars: list[Member], strict: bool, needed: Sequence[str]) -> Record:
     try:
         if not sidecars:
             raise DecodeError(f"{clip} has no .txt, .json or .cls beside it. Give the dataset's manifest.")
-        record = described_by(sidecars)
+        record = _described_by(sidecars)
+        if needed and first_of(record, needed) is None:
+            raise DecodeError(f"What is beside {clip} gives no {needed[0]!r}. Add it, or give the dataset's manifest.")
         seconds = probe(clip).seconds
-    except DecodeError:
+    except DecodeError as error:
         if strict:
             raise
-        record, seconds = {"_skipme": True}, 0.0
+        record, seconds = {"_skipme": True, "_fault": str(error)}, 0.0
     return record | {"audio_filepath": clip.name, "duration": seconds, "_skipme": is_set(record.get("_skipme"))}

@@ -12,7 +12,7 @@ from tarred_datasets.datasets.label_collation import Batch
 from tarred_datasets.datasets.sidecars import open_speech
 from tarred_datasets.datasets.speech import SpeechDataset, SpeechOptions, featurizer_for
 from tarred_datasets.errors import LabelError
-from tarred_datasets.manifest.labels import ASRSpeechLabel, label_name, sort_labels
+from tarred_datasets.manifest.labels import LABEL_KEYS, ASRSpeechLabel, label_name, sort_labels
 from tarred_datasets.reader.arrays import Allocate, columns, direct, further_fields, pad
 from tarred_datasets.reader.deferred import realise
 from tarred_datasets.reader.protocol import Context
@@ -42,7 +42,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
         max_utts: int = 0,
         **options: Unpack[SpeechOptions],
     ) -> None:
-        shards, manifest = open_speech(audio_tar_filepaths, manifest_filepath, options)
+        shards, manifest = open_speech(audio_tar_filepaths, manifest_filepath, LABEL_KEYS[::-1], options)
         self.collection = ASRSpeechLabel(
             manifest,
             min_duration=min_duration,
@@ -54,7 +54,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
         super().__init__(shards, self.collection, featurizer, trim, *ranks, **options)
         self.is_regression_task = is_regression_task
         self.load_audio = load_audio
-        pieces = [self._pieces(label) for label in self.collection.distinct]
+        pieces = [self._pieces(label) for label in self.collection._distinct]
         given = [] if labels is None else list(labels)
         self.labels = [] if is_regression_task else given or sort_labels([piece for own in pieces for piece in own])
         self.num_classes = 1 if is_regression_task else len(self.labels)
@@ -65,7 +65,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
         line = self.rows.line(row)
-        return self._clip(line, member, context), None, self._targets[self.collection.codes.item(line)][0], 1
+        return self._clip(line, member, context), None, self._targets[self.collection._codes.item(line)][0], 1
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
         audio = torch.from_numpy(realise(sample[0], np.float32))
@@ -81,10 +81,10 @@ class _TarredAudioLabelDataset(SpeechDataset):
 
     def _target(self, code: int, piece: Any) -> int | float:
         if self.is_regression_task:
-            return self.collection.as_number(code, piece)
+            return self.collection._as_number(code, piece)
         if label_name(piece) not in self._ids:
             raise LabelError(
-                f"{self.collection.place_of(code)} has the label {piece!r}, which is not among the {len(self.labels)} "
+                f"{self.collection._place_of(code)} has the label {piece!r}, which is not among the {len(self.labels)} "
                 "given. Add it to labels, or pass labels=None to take them from the manifest."
             )
         return self._ids[label_name(piece)]
@@ -171,7 +171,7 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
         line = self.rows.line(row)
-        labels = np.array(self._targets[self.collection.codes.item(line)], self._dtype)
+        labels = np.array(self._targets[self.collection._codes.item(line)], self._dtype)
         return self._clip(line, member, context), None, labels, len(labels)
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Batch:

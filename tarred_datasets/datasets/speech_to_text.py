@@ -66,7 +66,9 @@ class _TarredAudioToTextDataset(SpeechDataset):
         **options: Unpack[SpeechOptions],
     ) -> None:
         featurizer = featurizer_for(sample_rate, int_values, augmentor, options)
-        shards, manifest = open_speech(audio_tar_filepaths, manifest_filepath, options, manifest_parse_func)
+        shards, manifest = open_speech(
+            audio_tar_filepaths, manifest_filepath, ("text", "token_labels"), options, manifest_parse_func
+        )
         self.collection = ASRAudioText(
             manifest,
             parser=parser,
@@ -133,7 +135,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
             return ids
 
         ids = np.asarray(
-            self.collection.tokens(line, characters if isinstance(parser, CharParser) else parser), np.int64
+            self.collection._tokens(line, characters if isinstance(parser, CharParser) else parser), np.int64
         )
         if self.bos_id is None and self.eos_id is None:
             return ids

@@ -11,7 +11,7 @@ import torch
 
 from tarred_datasets import arguments
 from tarred_datasets.datasets.base import Dataset
-from tarred_datasets.errors import ConfigError, StateError
+from tarred_datasets.errors import ConfigError, StateError, TarredError
 from tarred_datasets.loader import ranks
 from tarred_datasets.loader.buffers import Pool
 from tarred_datasets.loader.pinning import pinned
@@ -171,7 +171,9 @@ class Loader:
             difference = f"other samples (their digest is {state.data}, and this dataset's {self.dataset._digest})"
         elif any(segment.setup.replicate != self._setup.replicate for segment in state.history):
             difference = "another shard_strategy"
-        elif state.costs != self._checksums_of(state.history):
+        elif any(len(s.setup.source_batch_size) not in (0, len(self._sources.sources)) for s in state.history):
+            difference = "another number of buckets on disk"
+        elif not self._has_costs(state):
             difference = "other lengths for the same samples, as after a change of tokenizer or augmentor"
         else:
             return self._start(state.epoch, list(state.history))
@@ -224,6 +226,14 @@ class Loader:
         for name in names - self._checksums.keys():
             self._checksums[name] = checksum(self._sources.cost(name))
         return {name: self._checksums[name] for name in names}
+
+    def _has_costs(self, state: State) -> bool:
+        try:
+            return state.costs == self._checksums_of(state.history)
+        except ValueError as error:
+            if isinstance(error, TarredError):
+                raise
+            return False  # These samples have no such cost at all.
 
     def _find_ranks(self) -> ranks.Ranks:
         # "0 of 1" is never settled on: a script may ask for the length before its trainer starts the other ranks.

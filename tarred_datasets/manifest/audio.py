@@ -151,6 +151,17 @@ def number(value: object) -> float | None:
     return None
 
 
+def first_of(record: Mapping[str, Any], keys: Sequence[str]) -> Any:
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+def number_in(record: Mapping[str, Any], keys: Sequence[str]) -> float:
+    """The first of the keys as `number` reads it. The error names no place."""
+    if (found := number(value := first_of(record, keys))) is None:
+        raise ManifestError(f"its {keys[0]} is {value!r}. Write a number of at least 0, with a point for decimals.")
+    return found
+
+
 def is_set(flag: object) -> bool:
     """Whether a `_skipme` value drops its line. Any reason does; a quoted "false" or "0" does not."""
     return bool(flag) and not (isinstance(flag, str) and flag.strip().lower() in ("false", "0"))

@@ -48,50 +48,50 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
         manifest = as_manifest(manifests_files, Storage(cache_dir, storage_options))
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         # `distinct[codes[line]]` is a kept line's label, so that each is parsed and checked only once.
-        self.codes = np.full(len(manifest), -1, np.int32)
-        self.distinct = self._encode()
-        if None in self.distinct:
-            place = self.place_of(self.distinct.index(None))
+        self._codes = np.full(len(manifest), -1, np.int32)
+        self._distinct = self._encode()
+        if None in self._distinct:
+            place = self._place_of(self._distinct.index(None))
             raise ManifestError(f"{place} has no 'label', 'target' or 'command'. Add one, or remove the line.")
         if is_regression_task:
-            self.distinct = [self.as_number(code, label) for code, label in enumerate(self.distinct)]
+            self._distinct = [self._as_number(code, label) for code, label in enumerate(self._distinct)]
 
     @cached_property
     def uniq_labels(self) -> list[Any]:
-        return sort_labels(self.distinct)
+        return sort_labels(self._distinct)
 
     @cached_property
     def mapping(self) -> dict[str, int]:
         return {name: indices[-1] for name, indices in self._index().items()}
 
-    def place_of(self, code: int) -> str:
+    def _place_of(self, code: int) -> str:
         """The first line that has `distinct[code]`."""
-        return self.manifest.place(int(np.argmax(self.codes == code)))
+        return self.manifest.place(int(np.argmax(self._codes == code)))
 
-    def as_number(self, code: int, value: Any) -> float:
+    def _as_number(self, code: int, value: Any) -> float:
         try:
             if math.isfinite(float(value)):
                 return float(value)
         except (TypeError, ValueError):
             pass
-        raise ManifestError(f"{self.place_of(code)} has the target {value!r}. Regression needs a finite number.")
+        raise ManifestError(f"{self._place_of(code)} has the target {value!r}. Regression needs a finite number.")
 
     def _encode(self) -> list[Any]:
         table = self.manifest.table
         keys = [key for key in LABEL_KEYS if key in table.column_names]
         if len(keys) == 1 and table[keys[0]].type in (pa.large_string(), pa.int64()):
             encoded = pc.dictionary_encode(table[keys[0]].chunk(0).take(self.lines), null_encoding="encode")
-            self.codes[self.lines] = encoded.indices.to_numpy()
+            self._codes[self.lines] = encoded.indices.to_numpy()
             return list(encoded.dictionary.to_pylist())
         codes: dict[str, int] = {}
         for line in self.lines.tolist():
             label = next((value for key in keys if (value := self.manifest.field[key](line)) is not None), None)
-            self.codes[line] = codes.setdefault(json.dumps(label), len(codes))
+            self._codes[line] = codes.setdefault(json.dumps(label), len(codes))
         return list(map(json.loads, codes))
 
     def _entry(self, line: int) -> SpeechLabel:
         audio_file, duration, offset = self._clip(line)
-        return SpeechLabel(audio_file, duration, self.distinct[self.codes[line]], offset)
+        return SpeechLabel(audio_file, duration, self._distinct[self._codes[line]], offset)
 
 
 def label_name(label: Any) -> str:

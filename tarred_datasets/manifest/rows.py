@@ -44,7 +44,7 @@ class LineRows(ABC):
         return file_id(self.manifest.field["audio_filepath"](self.line(row)))
 
     def find(self, key: str) -> list[int]:
-        lines = self.selection.lines[self.selection.indices_by_file_id.get(key, [])]
+        lines = self.selection.lines[self.selection._indices_by_file_id.get(key, [])]
         return [int(row) for row in np.flatnonzero(np.isin(self.lines(), lines))]
 
     def record(self, row: int) -> Mapping[str, Any]:

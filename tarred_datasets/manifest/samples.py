@@ -123,7 +123,12 @@ class SampleRows:
     def _build(self) -> pa.Table:
         def one(shard: File) -> tuple[pa.Table, list[Any]]:
             index = index_of(shard, self._storage)
-            rows = list(_split(index, self._lines) if self._lines else _group(index))
+            rows = _group(index)
+            if self._lines and (whole := [row[0] for row in rows if self._lines not in row[2]]):
+                index.damage = (
+                    index.damage or f"{whole[0]!r} in {shard.location} has no {self._lines!r} member to split."
+                )
+            rows = list(_split(index, rows, self._lines)) if self._lines else rows
             columns = [[key, line, "/".join(names), spans] for key, line, names, spans in rows]
             table = pa.table(list(map(list, zip(*columns, strict=True))) or [[]] * 4, schema=_SCHEMA)
             return table, [index.damage, content_note(shard, index.file), len(table)]
@@ -146,11 +151,9 @@ def _group(index: Index) -> list[_Row]:
     return rows
 
 
-def _split(index: Index, extension: str) -> Iterator[_Row]:
+def _split(index: Index, rows: list[_Row], extension: str) -> Iterator[_Row]:
     with OpenFiles() as files:
-        for key, _, names, spans in _group(index):
-            if extension not in names:
-                raise ShardError(f"{key!r} in {index.file.location} has no {extension!r} member to split into lines.")
+        for key, _, names, spans in (row for row in rows if extension in row[2]):
             at = 2 * names.index(extension)
             data = files.read(index.file, spans[at], spans[at + 1], index.file.size)
             for number, line in enumerate(_LINE.finditer(data)):

@@ -77,10 +77,10 @@ class Selection(Sequence[Entry]):
     def _index(self) -> dict[str, list[int]]:
         if not self._indexed:
             raise AttributeError("mapping needs index_by_file_id=True")
-        return self.indices_by_file_id
+        return self._indices_by_file_id
 
     @cached_property
-    def indices_by_file_id(self) -> dict[str, list[int]]:
+    def _indices_by_file_id(self) -> dict[str, list[int]]:
         path, found = self.manifest.field["audio_filepath"], defaultdict(list)
         for index, line in enumerate(self.lines.tolist()):
             found[file_id(path(line))].append(index)

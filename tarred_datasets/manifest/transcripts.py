@@ -50,9 +50,9 @@ class ASRAudioText(Selection[AudioText]):
         manifest = as_manifest(manifests_files, Storage(cache_dir, storage_options), parse_func)
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
         self.parser = parser
-        self.read_from("text", "lang", None)
+        self._read_from("text", "lang", None)
 
-    def read_from(self, text_key: str, lang_key: str, default_lang: str | None) -> None:
+    def _read_from(self, text_key: str, lang_key: str, default_lang: str | None) -> None:
         """Take transcripts and languages from other keys."""
         self._text_key, self._lang_key, self._default_lang = text_key, lang_key, default_lang
 
@@ -60,7 +60,7 @@ class ASRAudioText(Selection[AudioText]):
     def mapping(self) -> dict[str, list[int]]:
         return self._index()
 
-    def text(self, line: int) -> Any:
+    def _text(self, line: int) -> Any:
         """The transcript: a string, or a list of spans with their languages."""
         field = self.manifest.field
         text = field[self._text_key](line)
@@ -74,13 +74,13 @@ class ASRAudioText(Selection[AudioText]):
             text = field["normalized_text"](line)
         return text if isinstance(text, str | list) else "" if text is None else str(text)
 
-    def tokens(self, line: int, parse: Callable[..., Any]) -> Any:
+    def _tokens(self, line: int, parse: Callable[..., Any]) -> Any:
         """The line's `token_labels`, or else its transcript through `parse`."""
         if (ready := self.manifest.field["token_labels"](line)) is not None:
             if not isinstance(ready, list) or not all(isinstance(i, int | float) and i % 1 == 0 for i in ready):
                 raise ManifestError(f"{self.manifest.place(line)}: token_labels must be a list of whole numbers.")
             return ready
-        text = self.text(line)
+        text = self._text(line)
         if not text:
             return []
         try:
@@ -110,9 +110,9 @@ class ASRAudioText(Selection[AudioText]):
             id=line,
             audio_file=audio_file,
             duration=duration,
-            text_tokens=self.tokens(line, self.parser) if self.parser else field["token_labels"](line),
+            text_tokens=self._tokens(line, self.parser) if self.parser else field["token_labels"](line),
             offset=offset,
-            text_raw=self.text(line),
+            text_raw=self._text(line),
             speaker=field["speaker"](line),
             orig_sr=field["orig_sample_rate"](line),
             lang=self._lang(line),

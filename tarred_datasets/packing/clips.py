@@ -5,7 +5,7 @@ import os
 import stat
 import unicodedata
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.audio.decode import decode, probe
+from tarred_datasets.audio.decode import decode, peek_header, probe
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
-from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, is_set, number
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
 from tarred_datasets.manifest.lines import Record
 from tarred_datasets.packing.workers import Workers
 from tarred_datasets.reader.deferred import realise
 from tarred_datasets.shards.files import File, OpenFiles
 from tarred_datasets.shards.member import Member
 
-_BATCH = 128
+_BATCH, _TOLERANCE = 128, 0.05
 
 
 class Source(NamedTuple):
@@ -32,9 +32,24 @@ class Source(NamedTuple):
     name: str
     start: int
     size: int
+    staged: int | None = None  # What tells audio that is staged anew in each run from other audio.
+    checksum: int | None = None  # From the shard that it comes from.
+
+    @property
+    def identity(self) -> object:
+        """JSON that changes when the bytes may have."""
+        file = self.file
+        return self.staged or [file.location, file.version, file.origin and file.origin.key, self.start, self.size]
 
     def open(self, files: OpenFiles) -> Member:
-        return Member(files, *self)
+        member = Member(files, self.file, self.name, self.start, self.size)
+        if self.checksum is not None and self not in _verified:  # A recording may have thousands of segments.
+            member.verify(self.checksum)
+            _verified.append(self)
+        return member
+
+
+_verified: deque[Source] = deque(maxlen=64)
 
 
 class Clip(NamedTuple):
@@ -61,15 +76,15 @@ class Gathered:
     keys: set[str] = field(default_factory=set)
 
     def renamed(self, record: Mapping[str, object]) -> Record:
-        self.keys.update(record)
-        kept = {key: value for key, value in record.items() if key not in self.drop and key not in self.rename}
+        self.keys.update(map(str, record))
+        kept = {str(key): value for key, value in record.items() if key not in self.drop and key not in self.rename}
         return kept | {new: record[old] for old, new in self.rename.items() if old in record}
 
     def add_file(self, record: Record, place: str, folders: Sequence[str]) -> None:
         """A line whose audio is a loose file: in one of `folders`, or else in the working folder."""
         try:
             if not self.skips(record):
-                written = _first(record, PATH_KEYS)
+                written = first_of(record, PATH_KEYS)
                 if not isinstance(written, str) or not written:
                     raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
                 if isinstance(text := record.get("text_filepath"), str):
@@ -87,18 +102,18 @@ class Gathered:
     def add(self, record: Record, place: str, written: str, source: Source) -> None:
         if not source.size:
             raise ManifestError(f"{written!r} is empty. Replace the file, or remove the line.")
-        offset, duration = _seconds(record, ["offset"]), _seconds(record, DURATION_KEYS)
+        offset, duration = (_or_zero(number_in(record, keys)) for keys in (["offset"], DURATION_KEYS))
         kept = {key: value for key, value in record.items() if key not in (*PATH_KEYS[:2], "shard_id")}
         self.clips.append(Clip(written, source, offset, duration, kept, place))
 
-    def finish(self, workers: Workers, skip_bad: bool) -> list[Clip]:
+    def finish(self, workers: Workers, skip_bad: bool, sliced: bool) -> list[Clip]:
         """Measure missing durations. Raise with a list of every fault or, with `skip_bad`, warn with it."""
         for key in sorted({*self.rename, *self.drop} - self.keys) if self.keys else ():
             raise ValueError(
                 f"rename and drop must name columns that exist, got {key!r}; there are {sorted(self.keys)}"
             )
         # A clip can be left out only before the shards are planned, so `skip_bad` has to decode them all now.
-        places = [at for at, clip in enumerate(self.clips) if skip_bad or not clip.duration]
+        places = [at for at, clip in enumerate(self.clips) if skip_bad or sliced or not clip.duration]
         batches = [[self.clips[at] for at in places[start : start + _BATCH]] for start in range(0, len(places), _BATCH)]
         results = workers.map("Measuring", partial(_measure, whole=skip_bad), batches, list(map(len, batches)))
         for at, result in zip(places, (result for batch in results for result in batch), strict=True):
@@ -118,17 +133,21 @@ def listing(faults: Sequence[str], what: str) -> str:
 
 
 def _measure(clips: list[Clip], whole: bool) -> list[float | str]:
-    """Each clip's duration, or what is wrong with it."""
+    """Each clip's duration, cut to what there is, or what is wrong with it."""
     results: list[float | str] = []
     with OpenFiles() as files:
         for clip in clips:
             try:
                 member = clip.source.open(files)
-                if whole:
-                    realise(decode(member, clip.offset, clip.duration)[0], np.float32)
                 seconds = clip.duration or probe(member).seconds - clip.offset
-                results.append(seconds if seconds > 0 else f"its offset {clip.offset:g} is past the end. Correct it.")
+                if whole:
+                    samples, rate = decode(member, clip.offset, clip.duration)
+                    there = len(realise(samples, np.float32)) / rate
+                else:
+                    there = stated.seconds - clip.offset if (stated := peek_header(member)) else seconds
+                seconds = there if there < seconds - _TOLERANCE else seconds
                 files.confirm()
+                results.append(seconds if seconds > 0 else f"its offset {clip.offset:g} is past the end. Correct it.")
             except (DecodeError, ShardError) as error:
                 results.append(str(error))
     return results
@@ -152,12 +171,5 @@ def _spellings(written: str) -> Iterator[str]:
     yield from (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
 
 
-def _first(record: Record, keys: Sequence[str]) -> object:
-    return next((record[key] for key in keys if record.get(key) is not None), None)
-
-
-def _seconds(record: Record, keys: Sequence[str]) -> float:
-    seconds = number(_first(record, keys))
-    if seconds is None:
-        raise ManifestError(f"its {keys[0]} is {_first(record, keys)!r}. Write a number of seconds, at least 0.")
+def _or_zero(seconds: float) -> float:
     return 0.0 if math.isnan(seconds) else seconds

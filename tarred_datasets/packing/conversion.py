@@ -13,7 +13,7 @@ from tarred_datasets.reader.deferred import realise
 from tarred_datasets.shards.member import Member
 
 _WRITABLE = ("wav", "flac", "ogg", "opus", "mp3")
-_SIGNS = {"wav": b"WAVE", "flac": b"fLaC", "opus": b"OpusHead", "ogg": b"\x01vorbis", "": b"ftyp"}
+_SIGNS = {"wav": b"WAVE", "flac": b"fLaC", "opus": b"OpusHead", "ogg": b"\x01vorbis", "m4a": b"ftyp"}
 _MP3_STARTS = (b"ID3", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")
 
 
@@ -33,8 +33,7 @@ class Conversion:
     def apply(self, member: Member, extension: str, offset: float, duration: float) -> Member:
         """The member itself if it is as wanted already. Audio that is only copied is checked by its header."""
         head = member.read(0, 128)
-        own = next((codec for codec, sign in _SIGNS.items() if sign in head[:40]), None)
-        own = "mp3" if own is None and head.startswith(_MP3_STARTS) else own
+        own = format_of(head)
         if not self:
             if own is None or (own in ("wav", "flac") and not peek_header(member, head)):
                 probe(member)
@@ -54,6 +53,12 @@ class Conversion:
     def _suits(self, member: Member) -> bool:
         rate, channels, _ = probe(member)
         return self.sample_rate in (None, rate) and not (self.mono and channels > 1)
+
+
+def format_of(head: bytes) -> str | None:
+    """The usual extension of a common format, by a file's first bytes."""
+    found = next((extension for extension, sign in _SIGNS.items() if sign in head[:40]), None)
+    return found or ("mp3" if head.startswith(_MP3_STARTS) else None)
 
 
 def _bits(member: Member, head: bytes) -> int:

@@ -17,7 +17,7 @@ from typing import Any
 import yaml
 
 from tarred_datasets import safe_yaml
-from tarred_datasets.datasets.folders import manifest_name
+from tarred_datasets.datasets.folders import WORK, manifest_name
 from tarred_datasets.errors import ConfigError, DecodeError, ShardError
 from tarred_datasets.packing import layout
 from tarred_datasets.packing.clips import Clip
@@ -30,8 +30,6 @@ from tarred_datasets.shards.writing import Folder
 
 FORMAT_VERSION = 1
 
-WORK = ".tarred_pack"
-_OWN = "tarred_datasets.yaml"
 _SHARD = re.compile(r"audio_(\d+)\.tar")
 _DATASET = re.compile(r"audio_\d+\.tar.*|tarred_audio_manifest.*|metadata.*\.(yaml|json)")
 
@@ -59,18 +57,21 @@ class Job:
         return self._finished_as() is not None
 
     def claim(self) -> None:
+        self.check_free()
+        self.folder.write(f"{WORK}/command", self.command.encode())
+
+    def check_free(self) -> None:
         """Raise unless the folder is free, or holds an unfinished run of this command."""
         names = self.folder.names()  # Before the owner is read: another part writes that first.
         owner = self.folder.read(f"{WORK}/command")
         if self.base:
             names = [name for name in names if name == self.manifest or self._is_new_shard(name)]
         taken = [name for name in names if _DATASET.fullmatch(name)]
-        if owner not in (None, self.command.encode()) or self.manifest in names or (owner is None and taken):
+        if self.manifest in names or (taken and owner != self.command.encode()):
             if self.is_finished:
                 return
             what = "a dataset" if self.manifest in names or owner is None else "an unfinished run of another command"
             raise ConfigError(f"{self.folder} already holds {what}. Choose another folder, or remove it first.")
-        self.folder.write(f"{WORK}/command", self.command.encode())
 
     def unwritten(self) -> list[Shard]:
         if self.settings.only_manifests:
@@ -93,11 +94,12 @@ class Job:
             shard.samples for shard in self.shards[: -1 if len(own) > 1 and not self.settings.num_shards else None]
         )
         # The time of the newest input, not of this run, so that the same input gives the same bytes.
-        time = max((clip.source.file.version for clip in self.clips if not clip.source.name), default=0) / 1e9
+        time = max((clip.source.file.version for clip in self.clips if not clip.source.staged), default=0) / 1e9
         described = layout.metadata(self.settings, durations, len(own), per_shard, time, self.base)
         folder.write(layout.metadata_name(self._version), described)
         packed = self._packed() | {self._contents: self.manifest}
-        folder.write(_OWN, yaml.safe_dump({"format": FORMAT_VERSION, "packed": packed}).encode())
+        audio = {"sample_rate": self.settings.conversion.sample_rate, "mono": self.settings.conversion.mono}
+        folder.write(layout.OWN, yaml.safe_dump({"format": FORMAT_VERSION, "packed": packed} | audio).encode())
         with folder.create(self.manifest) as file:
             file.writelines([self.base.lines if self.base else b"", *(shard.lines for shard in self.shards)])
 
@@ -117,18 +119,19 @@ class Job:
         digest = hashlib.sha256(json.dumps(asdict(self.settings)).encode())
         for start in range(0, len(self.clips), 4096):
             clips = self.clips[start : start + 4096]
-            facts = [(os.path.basename(c.written), c.source.name, c.source.size, c.duration, c.record) for c in clips]
+            facts = [(c.written, c.source.identity, c.duration, c.record) for c in clips]
             digest.update(json.dumps(facts).encode())
         return digest.hexdigest()[:32]
 
     def _packed(self) -> dict[str, Any]:
         with contextlib.suppress(TypeError, ValueError, AttributeError):
-            return dict(safe_yaml.load(self.folder.read(_OWN) or b"{}").get("packed", {}))
+            return dict(safe_yaml.load(self.folder.read(layout.OWN) or b"{}").get("packed", {}))
         return {}
 
     def _finished_as(self) -> str | None:
         name = packed.get(self._contents) if (packed := self._packed()) else None
-        return name if name in self.folder.names() else None
+        own = self.shards if name == self.new_manifest and not self.settings.only_manifests else ()
+        return name if {name, *(shard.name for shard in own)} <= set(self.folder.names()) else None
 
     def _is_new_shard(self, name: str) -> bool:
         return (match := _SHARD.fullmatch(name)) is not None and int(match[1]) >= self.shards[0].number

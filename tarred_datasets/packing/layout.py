@@ -18,6 +18,8 @@ from tarred_datasets.shards import urls
 from tarred_datasets.shards.patterns import MANIFESTS, Exact, PathLike
 from tarred_datasets.shards.storage import Storage
 
+OWN = "tarred_datasets.yaml"
+
 
 class Base(NamedTuple):
     """A dataset that is being appended to."""
@@ -28,6 +30,7 @@ class Base(NamedTuple):
     shards: int
     per_shard: int
     metadata: dict[str, Any]
+    own: dict[str, Any]  # The settings that NeMo's metadata has no place for.
 
     @property
     def version(self) -> int:
@@ -56,12 +59,13 @@ def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage)
         absent = stored is None and not metadata_path
         metadata: dict[str, Any] = {"version": version} if absent else dict(safe_yaml.load(stored or ""))
         config = metadata["dataset_config"] = dict(metadata.get("dataset_config") or {})
+        own = dict(safe_yaml.load(storage.read_small(urls.join(folder, OWN)) or "{}"))
         shards = max(int(numbers.max()) + 1, int(config.get("num_shards") or 0))
         per_shard = int(metadata.get("num_samples_per_shard") or -(-len(lines) // shards))
     except (TypeError, ValueError):
         raise ManifestError(f"{urls.shown(path)} is not a dataset's metadata. Check the path.") from None
     names = {file_id(str(line.get("audio_filepath"))) for line in lines}
-    return Base(folder, json_lines(lines), names, shards, max(per_shard, 1), metadata)
+    return Base(folder, json_lines(lines), names, shards, max(per_shard, 1), metadata, own)
 
 
 def metadata(

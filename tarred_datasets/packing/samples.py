@@ -14,11 +14,11 @@ from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.manifest.lines import Record, as_utf8
 from tarred_datasets.manifest.matching import AUDIO_EXTENSIONS, is_audio
 from tarred_datasets.packing.clips import Gathered, Source
+from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.sources import ALIASES, with_aliases
 from tarred_datasets.shards.files import File, describe
 
 _RATE_KEYS = ("sample_rate", "sampling_rate")
-_STARTS = {b"fLaC": "flac", b"OggS": "ogg", b"ID3": "mp3", b"\xff": "mp3"}
 
 
 def gather_samples(source: Any, columns: Sequence[str] | None, staging: str, gathered: Gathered) -> None:
@@ -36,8 +36,7 @@ def gather_samples(source: Any, columns: Sequence[str] | None, staging: str, gat
                 if isinstance(audio, str):
                     gathered.add_file(record | {"audio_filepath": audio}, place, [])
                 else:
-                    # The name holds a checksum, by which a later run knows that a finished shard has the same audio.
-                    own = Source(file, f"{name} ({zlib.crc32(audio):08x})", staged.tell(), len(audio))
+                    own = Source(file, name, staged.tell(), len(audio), len(audio) << 32 | zlib.crc32(audio))
                     gathered.add(record, place, name, own)
                     _write(staged, audio)
             except ManifestError as error:
@@ -106,12 +105,11 @@ def _take_audio(record: Record, number: int) -> tuple[str, bytes | str]:
         return name, os.fspath(audio)
     if not isinstance(audio, bytes | bytearray):
         return f"{name}.wav", _encoded(audio, next(filter(None, rates), None))
-    guess = next((own for start, own in _STARTS.items() if audio.startswith(start)), "wav")
-    return f"{name}.{key if key.lower() in AUDIO_EXTENSIONS else guess}", bytes(audio)
+    return f"{name}.{key if key.lower() in AUDIO_EXTENSIONS else format_of(bytes(audio[:40])) or 'wav'}", bytes(audio)
 
 
 def _encoded(audio: Any, rate: Any) -> bytes:
-    """WAV that holds the samples exactly."""
+    """WAV in 16 bits if that is exact, and else in float32."""
     samples = np.asarray(audio.detach().cpu().numpy() if hasattr(audio, "detach") else audio)
     if samples.dtype.name not in ("int16", "int32") and samples.dtype.kind != "f" or samples.ndim not in (1, 2):  # noqa: RUF021
         raise ManifestError(f"its audio is {samples.dtype} of shape {samples.shape}. Give floats, int16 or a file.")
@@ -136,6 +134,6 @@ def _plain(key: object, value: Any) -> Any:
         return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
 
     try:
-        return json.loads(json.dumps(value, default=convert))
+        return json.loads(json.dumps(value, default=convert), parse_constant=lambda _: None)  # JSON has no NaN.
     except (TypeError, ValueError):
         raise ManifestError(f"its column {key!r} holds a {type(value).__name__}, which is not JSON. Drop it.") from None

@@ -68,16 +68,7 @@ class Shard(NamedTuple):
 
     def recipe(self, conversion: Conversion) -> str:
         """Equal recipes give equal shards."""
-        sources = [
-            (
-                entry.name,
-                entry.offset,
-                entry.duration,
-                entry.source.size,
-                entry.source.name or entry.source.file.version,
-            )
-            for entry in self.entries
-        ]
+        sources = [(entry.name, entry.offset, entry.duration, entry.source.identity) for entry in self.entries]
         return hashlib.sha256(json.dumps([sources, asdict(conversion)]).encode()).hexdigest()
 
 

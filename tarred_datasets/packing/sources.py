@@ -40,19 +40,34 @@ _INPUTS = Kind("input", (*MANIFESTS.suffixes, *_TABLES, *TAR_SUFFIXES), Manifest
 
 
 def gather_files(source: Paths, manifest: Paths | None, storage: Storage, gathered: Gathered) -> None:
-    if isinstance(source, str | os.PathLike) and os.path.isdir(folder := os.path.expanduser(source)):
-        if any(Path(folder).rglob("*.trans.txt")):
-            return _from_librispeech(Path(folder), gathered)
-        if any(Path(folder).glob("bucket[0-9]*/*.tar")):
+    given = [source] if isinstance(source, str | os.PathLike) else list(source)
+    folders = [Path(own).expanduser() for own in given if isinstance(own, str | os.PathLike)]
+    if all(folder.is_dir() for folder in folders) and manifest is None:
+        if any(any(folder.glob("bucket[0-9]*/*.tar")) for folder in folders):
             return _from_tars(locate(source, manifest, storage), gathered)
+        if any(path.name.endswith(".trans.txt") for path in _walk(folders)):
+            return _from_librispeech(folders, gathered)
     files = [] if manifest is not None else storage.find(source, _INPUTS)
     if not files or any(file.location.lower().endswith(TAR_SUFFIXES) for file in files):
         return _from_tars(locate(source, manifest, storage), gathered)
-    if isinstance(source, str | os.PathLike) and os.path.isdir(source) and len(files) > 1:
+    if len(files) > 1 and len(folders) == 1 and folders[0].is_dir():
         raise ManifestError(f"{source} holds {len(files)} manifests or tables, which may overlap. Name those to pack.")
     for file in files:
+        if is_audio(file.location):
+            raise ManifestError(f"{file.location} is a clip. Give a manifest or a table that lists the clips.")
         _from_manifest(file, storage, gathered)
     return None
+
+
+def _walk(folders: list[Path]) -> Iterator[Path]:
+    """Every file, through links to folders too, but through no folder twice."""
+    seen = set()
+    for folder, subfolders, names in (step for top in folders for step in os.walk(top.absolute(), followlinks=True)):
+        if (real := os.path.realpath(folder)) in seen:
+            subfolders.clear()
+        else:
+            seen.add(real)
+            yield from (Path(folder, name) for name in names)
 
 
 def with_aliases(record: Record) -> Record:
@@ -71,7 +86,7 @@ def _from_manifest(file: File, storage: Storage, gathered: Gathered) -> None:
         if urls.base_name(file.location).startswith("tarred_audio_manifest"):
             return _from_tars(locate(file.address, None, storage), gathered)
     else:
-        renamed = [old for old, new in gathered.rename.items() if new == "audio_filepath"]
+        renamed = [old for old, new in gathered.rename.items() if new in ALIASES["audio_filepath"]]
         rows = table_records(file, renamed or ALIASES["audio_filepath"], gathered.faults)
         lines = ((line, with_decimal_points(with_aliases(gathered.renamed(row)))) for line, row in rows)
     for line, record in lines:
@@ -79,9 +94,9 @@ def _from_manifest(file: File, storage: Storage, gathered: Gathered) -> None:
     return None
 
 
-def _from_librispeech(folder: Path, gathered: Gathered) -> None:
-    paths = sorted(folder.absolute().rglob("*"), key=lambda path: natural_key(str(path)))
-    gathered.inputs.append(str(folder.absolute()))
+def _from_librispeech(folders: list[Path], gathered: Gathered) -> None:
+    paths = sorted(_walk(folders), key=lambda path: natural_key(str(path)))
+    gathered.inputs += [str(folder.absolute()) for folder in folders]
     unlisted = {path.with_suffix(""): path for path in paths if is_audio(path.name)}
     for path in (path for path in paths if path.name.endswith(".trans.txt") and not path.name.startswith(".")):
         for line, name, text in _transcripts(path):
@@ -105,12 +120,20 @@ def _from_tars(located: Located, gathered: Gathered) -> None:
     rows = located.catalog()
     gathered.inputs += [shard.location for shard in rows.shards]
     gathered.filtered.update(rows.filtered)
+    gathered.faults += located.missing_shards(rows)
     with OpenFiles() as files:
         for row, line in enumerate(rows.lines().tolist()):
             try:
                 member = rows.member(row, files)
                 record = gathered.renamed(Line(rows.manifest, line).filled())
-                source = Source(member.file, whole_recording(member.name), member.start, member.size)
+                source = Source(
+                    member.file,
+                    whole_recording(member.name),
+                    member.start,
+                    member.size,
+                    None,
+                    located.checksum_of(member),
+                )
                 gathered.add(record, f"{member}", source.name, source)
             except (ShardError, ManifestError) as error:
                 gathered.faults.append(str(error))

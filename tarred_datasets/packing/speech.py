@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import math
+import numbers
 import os
 import re
 import shutil
@@ -37,11 +39,11 @@ _STAGING = ".tarred_staging-"
 class Packed:
     """`shards` and `manifest` are a dataset's first two arguments. With buckets, `manifest` has one for each.
 
-    `samples` and `hours` count what this call added. `finished` is false for a dry run, or while parts are missing.
+    `samples` and `hours` count the clips of the source. `finished` is false for a dry run, or while parts are missing.
     """
 
     shards: list[str]
-    manifest: Any
+    manifest: str | list[str]
     samples: int
     hours: float
     filtered: dict[str, int]
@@ -89,8 +91,12 @@ def pack(
     folder, share, pool = Folder(out, storage), _share(part), Workers(workers, progress, ray)
     if arguments.whole("buckets_num", buckets_num, 1) > 1 and append_to is not None:
         raise ValueError("Buckets cannot be appended to. Append to each bucket's folder, with its own filters")
+    for name, bound in (("min_duration", min_duration), ("max_duration", max_duration)):
+        if not isinstance(bound, numbers.Real | None):
+            raise ValueError(f"{name} must be a number of seconds or None, got {bound!r}")
     base = None if append_to is None else layout.read_base(append_to, metadata_path, storage)
-    old = base.metadata["dataset_config"] if base else {}
+    old = base.metadata["dataset_config"] | base.own if base else {}
+    sample_rate = sample_rate or old.get("sample_rate")
     codec = force_codec or old.get("force_codec")
     rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
     settings = Settings(
@@ -101,15 +107,20 @@ def pack(
         arguments.whole("shuffle_seed", (old.get("shuffle_seed") or 0) if shuffle_seed is None else shuffle_seed, None),
         sort_in_shards or bool(old.get("sort_in_shards")),
         sort_by_duration,
-        keep_files_together,
-        Conversion(codec and as_codec(codec), rate, mono, slice_with_offset),
+        keep_files_together or bool(old.get("keep_files_together")),
+        Conversion(
+            codec and as_codec(codec),
+            rate,
+            mono or bool(old.get("mono")),
+            slice_with_offset or bool(old.get("slice_with_offset")),
+        ),
         arguments.whole("dynamic_buckets_num", dynamic_buckets_num) if buckets_num == 1 else 0,
         shard_manifests,
         only_manifests,
     )
     if write_metadata:
         folder.write("default_metadata.yaml", layout.metadata(settings, [], num_shards or -1, 0, 0))
-        return Packed([], None, 0, 0.0, {}, False)
+        return Packed([], [], 0, 0.0, {}, False)
 
     gathered = Gathered(dict(rename or {}), {drop} if isinstance(drop, str) else set(drop))
     with contextlib.ExitStack() as stack:
@@ -117,8 +128,12 @@ def pack(
             gather_files(source, manifest, storage, gathered)
         else:
             gather_samples(source, columns, stack.enter_context(_staging(folder, dry_run, share)), gathered)
-        clips = gathered.finish(pool, skip_bad)
+        clips = gathered.finish(pool, skip_bad, settings.conversion.sliced)
+        if only_manifests and (base or any(clip.source.name for clip in clips)):
+            raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")
         jobs = _jobs(clips, folder, settings, buckets_num, base, repr(gathered.inputs), gathered.filtered)
+        for job in jobs if dry_run else ():
+            job.check_free()
         finished = not dry_run and _run(jobs, pool, share)
 
     kept = [clip for job in jobs for clip in job.clips]
@@ -181,13 +196,13 @@ def _jobs(
     if not clips:
         raise ConfigError(f"There is no clip to pack (left out: {dict(filtered)}). Check the source and the filters.")
     command = hashlib.sha256(repr([command, settings, buckets]).encode()).hexdigest()
+    if folder.matches("bucket[0-9]*/*.tar" if buckets == 1 else "audio_*.tar"):
+        raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
     if buckets == 1:
-        if Folder(folder / "bucket1", folder.storage).names():
-            raise ConfigError(f"{folder} already holds a dataset in buckets. Choose another folder.")
         shards = plan_shards(clips, settings, base.shards, base.file_ids) if base else plan_shards(clips, settings)
         return [Job(folder, clips, shards, settings, base, command)]
     low = min(clip.duration for clip in clips) if least is None else least
-    high = settings.max_duration or max(clip.duration for clip in clips)
+    high = max(clip.duration for clip in clips) if limit in (None, math.inf) else settings.max_duration or 0
     bounds, jobs = [low + (high - low) / buckets * number for number in range(buckets)] + [high + 1e-5], []
     for number in range(1, buckets + 1):
         start, stop = bounds[number - 1 : number + 1]

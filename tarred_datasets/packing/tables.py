@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -12,7 +13,8 @@ from tarred_datasets.shards.files import File
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _CELL = re.compile(rf"({_QUOTED.pattern}|[^\t]*)\t")
 _DECIMAL_COMMA = re.compile(r"\s*\d+,\d+\s*")
-_TITLE_ROWS = 10
+_OPEN_CELL = re.compile(r'(?:^|\t)"(?:[^"\t]|"")*+$')
+_TITLE_ROWS, _MOST_CELL_LINES = 10, 100
 
 
 def tsv_cells(lines: Iterable[str]) -> Iterator[list[str]]:
@@ -27,7 +29,9 @@ def tsv_cells(lines: Iterable[str]) -> Iterator[list[str]]:
         if '"' in line and width and len(cells) > width:
             cells = _CELL.findall(f"{line}\t")
         width = width or len(cells)
-        yield [_unquoted(cell) if all_quoted or '""' in cell or "\t" in cell else cell for cell in cells]
+        yield [
+            _unquoted(cell) if all_quoted or '""' in cell or "\t" in cell or "\n" in cell else cell for cell in cells
+        ]
 
 
 def table_records(file: File, path_columns: Iterable[str], faults: list[str]) -> Iterator[tuple[int, Record]]:
@@ -44,13 +48,16 @@ def table_records(file: File, path_columns: Iterable[str], faults: list[str]) ->
     header = [name.strip() for name in next(rows)[1]]
     for name in (name for name in header if name and header.count(name) > 1):
         raise ManifestError(f"{file.location}, line {start + 1} has the column {name!r} twice. Rename one.")
-    for line, cells in rows:
-        if any(cell.strip() for cell in cells[len(header) :]):
+    body = [(line, cells) for line, cells in rows if any(cell.strip() for cell in cells)]
+    # Rows may all end in a delimiter. One that does so alone has one too many further up.
+    padded = len({len(cells) for _, cells in body}) == 1 < len(body)
+    for line, cells in body:
+        if any(cell.strip() or not padded for cell in cells[len(header) :]):
             faults.append(
                 f"{file.location}, line {line}: it has {len(cells)} cells, and the header {len(header)}. Put quotes "
                 f"around any text with a {delimiter!r} in it."
             )
-        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header:
+        elif [cell.strip() for cell in cells] != header:
             yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name and cell != ""}
 
 
@@ -76,7 +83,8 @@ def _find_header(lines: list[str], wanted: set[str], file: File) -> tuple[int, s
 
 def _rows(lines: list[str], start: int, delimiter: str, file: File) -> Iterator[tuple[int, list[str]]]:
     if delimiter == "\t":
-        yield from enumerate(tsv_cells(line.rstrip("\n") for line in lines[start:]), start + 1)
+        numbers, rows = zip(*_rejoined([line.rstrip("\n") for line in lines], start), strict=True)
+        yield from zip(numbers, tsv_cells(rows), strict=True)
         return
     reader, line = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True), start + 1
     try:
@@ -85,6 +93,18 @@ def _rows(lines: list[str], start: int, delimiter: str, file: File) -> Iterator[
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise ManifestError(f"{file.location}, line {line} is not CSV ({error}). Check its quotes.") from None
+
+
+def _rejoined(lines: list[str], at: int) -> Iterator[tuple[int, str]]:
+    """TSV lines with their numbers. A quoted cell goes on over following lines if those are too short to be rows."""
+    tabs = lines[at].count("\t")
+    while at < len(lines):
+        count = 1
+        if _OPEN_CELL.search(lines[at]):
+            short = itertools.takewhile(lambda line: line.count("\t") < tabs, lines[at + 1 : at + _MOST_CELL_LINES])
+            count += next((n for n, line in enumerate(short, 1) if line.count('"') % 2), 0)
+        yield at + 1, "\n".join(lines[at : at + count])
+        at += count
 
 
 def _unquoted(cell: str) -> str:

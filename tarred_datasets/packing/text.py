@@ -14,10 +14,11 @@ from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.packing import token_layouts
 from tarred_datasets.packing.output import new_folder
-from tarred_datasets.packing.texts import Texts
+from tarred_datasets.packing.texts import TEXTS, Texts
 from tarred_datasets.packing.tokenizing import Encoder, Row, tokenize, train
 from tarred_datasets.shards.patterns import PathLike, Paths
 from tarred_datasets.shards.progress import progress_bar
+from tarred_datasets.shards.storage import Storage
 from tarred_datasets.shards.writing import whole_file
 from tarred_datasets.text.metadata import FORMAT_VERSION
 
@@ -59,7 +60,8 @@ def pack_translation(
     """Tokenize line n of `src` with line n of `tgt`, and write every kept pair to the folder `out`."""
     name = f"metadata.tokens.{tokens_in_batch}.json" if nemo_layout else "metadata.json"
     job = _Job(new_folder(out, "metadata*.json"), name, workers, progress)
-    sides = Texts(src, src_field, "src", 0), Texts(tgt, tgt_field, "tgt", int(src == tgt))
+    files = [list(map(os.path.realpath, Storage().locations(side, TEXTS))) for side in (src, tgt)]
+    sides = Texts(src, src_field, "src", 0), Texts(tgt, tgt_field, "tgt", int(files[0] == files[1]))
     total = count_pairs(*sides)
     source = job.encoder(tokenizer, train_vocab_size, itertools.chain(*(side.lines() for side in sides)))
     encoders = {"src": source, "tgt": source if tgt_tokenizer is None else Encoder(tgt_tokenizer)}

@@ -6,9 +6,10 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -32,33 +33,34 @@ class Workers:
         """The results in order. The progress bar counts `sizes`."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = min(cores, _MOST_BY_DEFAULT) if self.count is None else arguments.whole("workers", self.count, 1)
-        finished: Iterator[tuple[int, R]]
+        running: AbstractContextManager[Iterator[tuple[int, R]]]
         if self.ray and items:
-            finished = _on_ray(self.ray, function, items)
+            running = contextlib.closing(_on_ray(self.ray, function, items))
         elif min(count, len(items)) > 1 and not multiprocessing.current_process().daemon:
-            finished = _in_processes(min(count, len(items)), function, items)
+            running = _in_processes(min(count, len(items)), function, items)
         else:
-            finished = ((at, function(item)) for at, item in enumerate(items))
+            running = contextlib.nullcontext(enumerate(map(function, items)))
         results = {}
-        bar = progress_bar(title, sum(sizes), self.progress and bool(items))
-        with bar as advance, contextlib.closing(finished):  # type: ignore[type-var]
+        # Workers are forked before the bar has a thread.
+        with running as finished, progress_bar(title, sum(sizes), self.progress and bool(items)) as advance:
             for at, result in finished:
                 results[at] = result
                 advance(sizes[at])
         return [results[at] for at in range(len(items))]
 
 
-def _in_processes(count: int, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (os.getpid(),))
+@contextlib.contextmanager
+def _in_processes(count: int, function: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[tuple[int, R]]]:
+    pool: Any = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start, (os.getpid(),))
     try:
         futures = {pool.submit(function, item): at for at, item in enumerate(items)}
-        for future in as_completed(futures):
-            yield futures[future], future.result()
+        yield ((futures[future], future.result()) for future in as_completed(futures))
     except BrokenProcessPool:
         raise TarredError("A worker was killed. If memory ran out, use fewer workers; then run this again.") from None
     finally:
         for process in list(pool._processes.values()):
             process.kill()
+        pool._result_queue._writer.close()  # Or the pool would wait for the rest of a half-sent result.
         pool.shutdown(cancel_futures=True)
 
 
@@ -72,7 +74,7 @@ def _start(parent: int) -> None:
     threading.Thread(target=follow, daemon=True).start()
 
 
-def _on_ray(address: str, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
+def _on_ray(address: str, function: Callable[[T], R], items: Sequence[T]) -> Generator[tuple[int, R], None, None]:
     try:
         import ray
     except ImportError:

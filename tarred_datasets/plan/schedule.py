@@ -86,7 +86,7 @@ class Schedule:
 def _undelivered(deal: Deal, segment: Segment) -> Ints:
     steps, further = divmod(segment.delivered, segment.setup.streams)
     delivered = []
-    for number in range(min(segment.setup.streams, segment.delivered)):
+    for number in range(min(segment.setup.streams, segment.delivered, len(deal.order))):  # Others only repeat.
         stream = deal.stream(number)
         delivered.append(stream.draws[: stream.bounds[min(steps + (number < further), len(stream))]])
-    return deal.order[~np.isin(deal.order, np.concatenate(delivered))]
+    return deal.order[~np.isin(deal.order, np.concatenate([deal.order[:0], *delivered]))]

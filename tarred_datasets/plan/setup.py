@@ -11,6 +11,8 @@ SOURCE_ORDERS = ("", "fixed_order", "synced_randomized", "fully_randomized")
 MOST_BINS = 10_000
 MOST_STREAMS = 1 << 20
 
+_LARGEST_BATCH = 1 << 30  # More rows than any batch can have, and few enough for int32.
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -48,10 +50,10 @@ class Setup:
             values[name] = None if values[name] is None else arguments.positive(name, values[name])
         values["bucket_duration_bins"] = _bins(self.bucket_duration_bins)
         sizes = _items("bucket_batch_size", self.bucket_batch_size)
-        values["bucket_batch_size"] = tuple(arguments.whole("each bucket_batch_size", size, 1) for size in sizes)
-
-        values["source_batch_size"] = tuple(arguments.whole("a batch size", size, 1) for size in self.source_batch_size)
-        arguments.one_of("source_order", self.source_order, SOURCE_ORDERS)
+        values["batch_size"] = self.batch_size and min(self.batch_size, _LARGEST_BATCH)
+        for name, own in (("bucket_batch_size", sizes), ("source_batch_size", self.source_batch_size)):
+            values[name] = tuple(min(arguments.whole(f"each {name}", size, 1), _LARGEST_BATCH) for size in own)
+        arguments.one_of("source_order", self.source_order, SOURCE_ORDERS if self.source_batch_size else [""])
         if self.source_batch_size and self.bucket_duration_bins:
             raise ValueError("bucket_duration_bins cannot be combined with buckets on disk")
         if self.streams > MOST_STREAMS:

@@ -54,7 +54,8 @@ def pad(
     shapes = [item.shape for item in items]
     if len(inner := {tuple(shape[1:]) for shape in shapes}) > 1:
         raise ValueError(
-            f"Items of a batch must agree past their first axis, got {sorted(inner)}. For audio, set channel_selector."
+            f"Items of a batch must agree past their first axis, got {sorted(inner)}. Mix audio down (by a speech "
+            "dataset's channel_selector, or a sample dataset's sample_rate), or give a collate_fn."
         )
     lengths = [shape[0] for shape in shapes]
     batch = allocate((len(items), max(lengths), *shapes[0][1:]), dtype)

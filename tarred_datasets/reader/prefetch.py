@@ -35,7 +35,7 @@ class _Visit:
     draws: Ints
     first: int
     last: int
-    pins: list[tuple[Space, Entry]] = field(default_factory=list)
+    pins: list[Entry] = field(default_factory=list)
     over: bool = False
     failed: bool = False
 
@@ -45,13 +45,14 @@ class Prefetcher:
 
     def __init__(self, sources: Sources, draws: Ints) -> None:
         self._sources = sources
-        self._owner = os.getpid()
+        self._owner, self._thread = os.getpid(), threading.current_thread()
         # A shard that an earlier pass found whole needs no visit, unless its cache is about to evict.
         roomy = functools.cache(lambda space: not space.is_over(0.75))
         settled = {
             shard for shard, (space, held) in list(sources.cached.items()) if roomy(space) and space.holds(*held)
         }
         self._waiting = [visit for visit in _visits(sources, draws)[::-1] if visit.shard not in settled]
+        self._spaces = frozenset[Space]()
         self._started: list[_Visit] = []
         self._jobs: list[tuple[int, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
@@ -82,6 +83,10 @@ class Prefetcher:
                 thread.join(max(deadline - time.monotonic(), 0))
         with self._changed:
             self._release(self._started)
+        # The collector may get here in any thread, even one that holds the lock that trimming takes.
+        for space in self._spaces if threading.current_thread() is self._thread else ():
+            if space.is_over(0.5):
+                space.reserve(0, recount=True)
 
     def _review(self) -> None:
         self._release([visit for visit in self._started if visit.last < self._place])
@@ -97,15 +102,10 @@ class Prefetcher:
         self._next_change = min([*changes, *(visit.first for visit in self._waiting[-1:])], default=1 << 62)
 
     def _release(self, visits: list[_Visit]) -> None:
-        spaces = set()
         for visit in visits:
             visit.over = True
             while visit.pins:
-                space, entry = visit.pins.pop()
-                entry.close()
-                spaces.add(space)
-        for space in (space for space in spaces if space.is_over(1)):
-            space.reserve(0)
+                visit.pins.pop().close()
 
     def _submit(self, visit: _Visit, job: Callable[[], None]) -> None:
         with self._changed:
@@ -135,7 +135,8 @@ class Prefetcher:
             return
         entry = file.origin.open()
         with self._changed:
-            visit.pins.append((file.origin.space, entry))
+            visit.pins.append(entry)
+            self._spaces |= {file.origin.space}
             if visit.over or self._cancel.is_set():
                 return self._release([visit])
             if file.size > self._largest:

@@ -4,13 +4,14 @@ import bisect
 import contextlib
 import itertools
 import logging
+import resource
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tarred_datasets.errors import DecodeError, ManifestError, ShardError
+from tarred_datasets.errors import DecodeError, ManifestError, ShardChanged, ShardError
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Floats, Ints, Use, derive
 from tarred_datasets.plan.limits import SOURCE_NUMBER
@@ -128,11 +129,16 @@ class Reader:
         self._sources = sources
         self._collation = collation or Collation()
         self._files = OpenFiles(remember_losses=any(source.skip_errors for source in sources.sources))
+        self._blocks_read = -1
 
     def close(self) -> None:
         self._files.close()
 
     def batch(self, task: Task, allocate: Allocate) -> tuple[Any, Report]:
+        # If the last batch had to wait for a disk, this one's reads are all begun at once.
+        before, self._blocks_read = self._blocks_read, resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        if before != self._blocks_read:
+            self._announce(task.draws)
         if self._collation.takes_unfinished:
             report = Report(len(task.draws))
             try:
@@ -140,9 +146,9 @@ class Reader:
                 batch = self._collate(samples, task, report, allocate)
                 self._files.confirm()
                 return batch, report
-            except DATA_FAULTS:
+            except DATA_FAULTS as error:
                 # A deferred read fails in the middle of the batch. Reading one by one sorts out whose fault it is.
-                if not any(source.skip_errors for source in self._sources.sources):
+                if isinstance(error, ShardChanged) or not any(source.skip_errors for source in self._sources.sources):
                     raise
         samples, report = self.samples(task, substitute=True)
         return self._collate(samples, task, report, allocate), report
@@ -155,7 +161,7 @@ class Reader:
                 samples.append(self.sample(draw, task, report))
             except DATA_FAULTS as error:
                 number, source, _ = self._sources.resolve(draw)
-                if not source.skip_errors:
+                if not source.skip_errors or isinstance(error, ShardChanged):
                     raise
                 report.skipped.append(Skipped(self._sources.key(draw), str(error), type(error).__name__, number))
         if substitute and not samples:
@@ -166,6 +172,14 @@ class Reader:
         sample = self._load(draw, task, report, finish=True)
         self._files.confirm()
         return sample
+
+    def _announce(self, draws: list[int]) -> None:
+        with contextlib.suppress(*DATA_FAULTS):  # It is met again, in its turn.
+            members = (
+                source.plugin.rows.member(row, self._files) for _, source, row in map(self._sources.resolve, draws)
+            )
+            for span in dict.fromkeys((member.file, member.start, member.size) for member in members):
+                self._files.announce(*span)
 
     def _load(self, draw: int, task: Task, report: Report, finish: bool) -> Any:
         number, source, row = self._sources.resolve(draw)

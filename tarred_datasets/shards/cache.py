@@ -6,6 +6,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import socket
 import struct
 import warnings
@@ -21,8 +22,9 @@ import platformdirs
 import pyarrow as pa
 
 from tarred_datasets import arguments
+from tarred_datasets.shards.fetch import locks
 from tarred_datasets.shards.fetch.origins import Origin
-from tarred_datasets.shards.fetch.space import Space, remove
+from tarred_datasets.shards.fetch.space import Space, remove, spare_cache
 from tarred_datasets.shards.patterns import PathLike
 
 FORMAT_VERSION = 1
@@ -31,6 +33,8 @@ _RUN = re.compile(r"run-\w+-\d+-\w+-")
 _OURS = re.compile(
     rf"\w+/({_RUN.pattern})?[0-9a-f]{{40}}(\.(arrow|shard|lock|partial)|/.*)|tokenizers/[0-9a-f]{{32}}.*"
 )
+_held: dict[Path, int] = {}
+
 _MAGIC = b"TARREDDS"
 _HEADER = struct.Struct("<8sII48x")  # Magic, format version, CRC-32 of the rest; padded to Arrow's alignment.
 
@@ -96,7 +100,7 @@ class Cache:
             table = build()
             try:
                 _save(table, path)
-                return _load(path, verify=False)
+                return _load(path, verify=True)
             except OSError as error:
                 self._warn(error, quiet)
                 return Stored(table)
@@ -110,13 +114,26 @@ class Cache:
                 found[kind] = count + (path.suffix != ".lock"), used + path.stat().st_blocks * 512
         return {kind: held for kind, held in sorted(found.items()) if held[0]}
 
+    def hold(self, folder: Path) -> None:
+        """Keep a folder of packed text from being cleared, for as long as this process lives."""
+        if folder not in _held:
+            _held[folder] = os.open(folder / "metadata.json", os.O_RDONLY)
+            locks.lock(_held[folder], locks.SHARED)
+
     def clear(self) -> None:
         """Remove all that is not in use. The folder may hold other things too, and those stay."""
-        for _, path in self._files():
-            remove(path, empty=path.suffix == ".shard")
-        for path in [*self.folder.glob("text/*/"), *self.folder.glob("shards/used")]:
-            with contextlib.suppress(OSError):
-                (path.unlink if path.name == "used" else path.rmdir)()
+        for kind, path in list(self._files()):
+            path = self.folder.joinpath(*path.relative_to(self.folder).parts[:2])
+            if path.suffix == ".shard":
+                remove(path)
+                continue
+            lock = path.with_suffix(".lock")
+            with contextlib.suppress(OSError), filelock.FileLock(lock, timeout=0):  # Unless it is being built.
+                if kind == "text" and path.is_dir() and remove(path / "metadata.json", empty=False):
+                    shutil.rmtree(path)
+                lock.unlink()
+                path.unlink()
+        (self.folder / "shards/used").unlink(missing_ok=True)
 
     def _files(self) -> Iterator[tuple[str, Path]]:
         for path in (*self.folder.glob("*/*"), *self.folder.glob("text/*/**/*")):
@@ -152,7 +169,7 @@ def _end_run(folder: Path, run: str, owner: int) -> None:
 
 
 def _remove_runs(folder: Path, is_over: Callable[[str], bool]) -> None:
-    for path in folder.glob("*/run-*"):
+    for path in (*folder.glob("*/run-*"), *spare_cache().glob("*/run-*")):
         if _RUN.match(path.name) and is_over(path.name):
             remove(path, empty=path.suffix != ".arrow")
 

@@ -6,11 +6,13 @@ import itertools
 import os
 import re
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import filelock
 from rich.progress import Progress
@@ -20,7 +22,6 @@ from tarred_datasets.errors import ConfigError, ShardError, TarredError
 from tarred_datasets.shards import urls
 from tarred_datasets.shards.fetch.origins import Remote
 from tarred_datasets.shards.fetch.retries import background
-from tarred_datasets.shards.files import File, stream
 from tarred_datasets.shards.patterns import Kind, PathLike, Paths
 from tarred_datasets.shards.progress import bars
 from tarred_datasets.shards.storage import Storage
@@ -41,14 +42,14 @@ def download(
 ) -> list[str]:
     """Fetch URLs into the folder `out`, and return their paths. Finished files are kept, and partial ones resumed.
 
-    Sizes are always checked. `checksums` maps names to hex digests, or is a file or URL as `sha256sum` writes it.
+    Sizes are checked. `checksums` maps names to hex digests, or is a file or URL as `sha256sum` writes it.
     """
     storage, folder = Storage(storage_options=storage_options), Path(out).expanduser().absolute()
     locations = list(dict.fromkeys(storage.locations(sources, _ANY)))
     for location in (location for location in locations if not urls.is_url(location)):
         raise ValueError(f"sources must be URLs, got {urls.shown(location)!r}")
     names, digests = _names(locations), _digests(checksums, storage)
-    expected = [digests.get(name) or digests.get(name.rpartition("/")[2]) for name in names]
+    expected = [next((digests[end] for end in _endings(location) if end in digests), None) for location in locations]
     for name in (name for name, digest in zip(names, expected, strict=True) if checksums is not None and not digest):
         raise ConfigError(f"The checksums have none for {name!r}. Add it.")
 
@@ -58,7 +59,7 @@ def download(
         def fetch(location: str, name: str, digest: str | None) -> str | None:
             background.cancel = cancel
             try:
-                _fetch(storage.describe(location), folder / name, digest, shown)
+                _fetch(storage.remote(location), folder / name, digest, shown)
             except TarredError as error:
                 return str(error)
             except IsADirectoryError:
@@ -77,11 +78,19 @@ def download(
     return [str(folder / name) for name in names]
 
 
+def _parts(url: str) -> list[str]:
+    path = urls.shown(url).partition("://")[2]
+    return [part for part in (unquote(path) if urls.is_http(url) else path).split("/") if part not in ("", ".", "..")]
+
+
+def _endings(url: str) -> list[str]:
+    """The ways in which a list of checksums may name a URL, the longest first."""
+    return ["/".join(_parts(url)[start:]) for start in range(len(_parts(url)))]
+
+
 def _names(locations: list[str]) -> list[str]:
     """Each URL's path below the folder that they all share."""
-    paths = [
-        [p for p in urls.shown(url).partition("://")[2].split("/") if p not in ("", ".", "..")] for url in locations
-    ]
+    paths = list(map(_parts, locations))
     columns = zip(*(path[:-1] for path in paths), strict=False)
     shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, columns)))
     names = ["/".join(path[shared:]) for path in paths]
@@ -101,36 +110,36 @@ def _digests(checksums: Mapping[str, str] | PathLike | None, storage: Storage) -
     return digests
 
 
-def _fetch(file: File, path: Path, digest: str | None, shown: Progress) -> None:
+def _fetch(remote: Remote, path: Path, digest: str | None, shown: Progress) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    assert file.origin is not None
     # Its name holds the object's version, so the bytes of two versions are never joined.
-    partial = path.with_name(f".{path.name}.{file.origin.key[-12:]}.partial")
-    lock = path.with_name(f".{path.name}.lock")
-    with filelock.FileLock(lock):
-        if path.exists():
-            if fault := _mismatch(path, file, digest):
-                raise ShardError(f"{path} exists already, and {fault}. Remove it to download it again.")
-            return
-        for other in path.parent.iterdir():
-            if other != partial and re.fullmatch(rf"\.{re.escape(path.name)}\.\w{{12}}\.partial", other.name):
-                other.unlink()
-        with open(partial, "ab") as out:
-            start = out.tell() if isinstance(file.origin, Remote) else out.truncate(0)
-            task = shown.add_task(ascii(path.name)[1:-1], total=file.size if file.size >= 0 else None, completed=start)
-            with contextlib.closing(stream(file, min(start, max(file.size, 0)), file.size)) as pieces:
-                for piece in pieces:
-                    shown.advance(task, out.write(piece))
-            shown.remove_task(task)
-        if fault := _mismatch(partial, file, digest):
-            partial.unlink()
-            raise ShardError(f"What {file.location} gave {fault}. Check the checksum, and try again.")
-        partial.replace(path)
+    partial, size = path.with_name(f".{path.name}.{remote.key[-12:]}.partial"), remote.facts.size
+    if size < 0 and digest is None:
+        warnings.warn(f"The server gives no size for {path.name!r}, so only a checksum could check it.", stacklevel=1)
+    with filelock.FileLock(lock := path.with_name(f".{path.name}.lock")):
+        if not path.exists():
+            for other in path.parent.iterdir():
+                if other != partial and re.fullmatch(rf"\.{re.escape(path.name)}\.\w{{12}}\.partial", other.name):
+                    other.unlink()
+            with open(partial, "ab") as out:
+                start = out.tell() if out.tell() <= size else out.truncate(0)
+                task = shown.add_task(ascii(path.name)[1:-1], total=size if size >= 0 else None, completed=start)
+                with contextlib.closing(remote.stream(start, size)) as pieces:
+                    for piece in pieces:
+                        shown.advance(task, out.write(piece))
+                shown.remove_task(task)
+            if fault := _mismatch(partial, size, digest):
+                partial.unlink()
+                raise ShardError(f"What {urls.shown(remote.url)} gave {fault}. Check the checksum, and try again.")
+            partial.replace(path)
+        elif fault := _mismatch(path, size, digest):
+            raise ShardError(f"{path} exists already, and {fault}. Remove it to download it again.")
+        lock.unlink(missing_ok=True)  # With the file there, nobody needs to be kept out.
 
 
-def _mismatch(path: Path, file: File, digest: str | None) -> str | None:
-    if 0 <= file.size != path.stat().st_size:
-        return f"has {path.stat().st_size} bytes where the server has {file.size}"
+def _mismatch(path: Path, size: int, digest: str | None) -> str | None:
+    if 0 <= size != path.stat().st_size:
+        return f"has {path.stat().st_size} bytes where the server has {size}"
     if digest is None:
         return None
     with open(path, "rb") as data:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ConfigError, ShardError
+from tarred_datasets.errors import ConfigError, ShardChanged, ShardError
 from tarred_datasets.shards.fetch.entries import Entry
 from tarred_datasets.shards.fetch.origins import Origin, Remote
 from tarred_datasets.shards.fetch.retries import changed
@@ -96,7 +96,7 @@ class OpenFiles:
         self._local: dict[File, int] = {}  # Those of them that `confirm` has to look at.
         self._pinned: dict[File, Entry] = {}
         self._unpin_at, self._pinned_bytes = 0.0, 0
-        self._lost: dict[str, tuple[float, str]] | None = {} if remember_losses else None
+        self._lost: dict[Origin | str, tuple[float, str]] | None = {} if remember_losses else None
         self._limit = most_open_files()
         self._scratch = np.empty(0, np.uint8)
         weakref.finalize(self, _close_all, self._open)
@@ -148,6 +148,14 @@ class OpenFiles:
             done += count
         return buffer
 
+    def announce(self, file: File, start: int, size: int) -> None:
+        """Have the system begin to read a range of a local file, unless it is so long that only part may be wanted."""
+        if file.origin is None and 0 < size <= _READ_AHEAD and hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(
+                    self._used.get(file) or self._descriptor(file, 0, 0), start, size, os.POSIX_FADV_WILLNEED
+                )
+
     def confirm(self) -> None:
         """Raise if a file read since the last call is no longer the one that was indexed."""
         if self._pinned and time.monotonic() >= self._unpin_at:
@@ -161,21 +169,22 @@ class OpenFiles:
     @contextlib.contextmanager
     def fetching(self, file: File) -> Iterator[None]:
         """Around anything that may have to fetch from `file`."""
-        until, why = (self._lost or {}).get(file.location, (0, ""))
+        until, why = (self._lost or {}).get(file.origin or file.location, (0, ""))
         if why and time.monotonic() < until:
             raise ShardError(why)
         try:
             yield
         except ShardError as error:
-            if self._lost is not None:
-                self._lost[file.location] = time.monotonic() + _LOST_FOR, str(error)
+            if self._lost is not None and not isinstance(error, ShardChanged):
+                self._lost[file.origin or file.location] = time.monotonic() + _LOST_FOR, str(error)
             raise
 
     def _descriptor(self, file: File, start: int, stop: int, ahead: int = 0) -> int:
         if file not in self._open and len(self._open) >= self._limit:
             self._unpin()
             self.confirm()
-            _close(self._open.popitem(last=False)[1])
+            while len(self._open) >= self._limit:
+                _close(self._open.popitem(last=False)[1])
         if file.origin is not None:
             entry = self._entry(file, file.origin, start, stop, max(stop, min(ahead, start + _READ_AHEAD)))
             descriptor = entry.descriptor

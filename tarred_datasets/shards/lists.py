@@ -38,7 +38,9 @@ def row_picks(picks: Sequence[Pick], bounds: Any) -> list[tuple[int, int, float,
     return [(int(bounds[p.first]), int(bounds[p.stop]), p.taken / (p.stop - p.first), p.replace) for p in picks]
 
 
-def find_shards(paths: Paths, storage: Storage) -> ShardList:
+def find_shards(paths: Paths | ShardList, storage: Storage) -> ShardList:
+    if isinstance(paths, ShardList):
+        return paths
     if isinstance(paths, list) and len(paths) == 1:
         paths = paths[0]
     path = os.path.expanduser(paths) if isinstance(paths, str | os.PathLike) else ""

@@ -78,6 +78,10 @@ class Member:
         """Its CRC-32."""
         return functools.reduce(lambda crc, piece: zlib.crc32(piece, crc), self.pieces(), 0)
 
+    def verify(self, checksum: int | None) -> None:
+        if checksum is not None and self.checksum() != checksum:
+            raise ShardError(f"{self} has changed since it was packed. Restore the shard, or leave the clip out.")
+
     def pieces(self) -> Iterator[bytes]:
         return (self.read(start, _PIECE) for start in range(0, self.size, _PIECE))
 

@@ -63,13 +63,21 @@ class Storage:
         if location.startswith(urls.PIPE):
             source = partial(pipes.run, location, self._http.timeout * (self._http.retries + 1))
             return File(shown, -1, 0, Spool(self.cache.name(location, this_run=True), space, shown, source))
+        remote = self.remote(location)
+        return File(
+            shown,
+            remote.facts.size,
+            0,
+            remote if remote.facts.size >= 0 else Spool(remote.key, space, shown, remote.stream),
+        )
+
+    def remote(self, location: str) -> Remote:
         client = self.client(location)
         facts = client.describe(location)
         endpoint = [self.store.options.get("endpoint_url"), os.environ.get("AWS_ENDPOINT_URL")]
         identity = [urls.unsigned(location), facts.size, facts.version, None if client is self._http else endpoint]
         # Without a version there is no telling whether a later run meets the same bytes.
-        remote = Remote(self.cache.name(identity, this_run=not facts.version), space, client, location, facts)
-        return File(shown, facts.size, 0, remote if facts.size >= 0 else Spool(remote.key, space, shown, remote.stream))
+        return Remote(self.cache.name(identity, this_run=not facts.version), self.cache.space, client, location, facts)
 
     def decompressed(self, file: File, size: int = -1) -> File:
         """The content of a compressed file."""

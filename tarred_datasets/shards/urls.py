@@ -8,11 +8,14 @@ SCHEME = r"(?:\w+::)*[A-Za-z][A-Za-z0-9+.-]*://"
 _URL = re.compile(SCHEME)
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 _USER = re.compile(r"(?<=://)[^/\s]*:[^/\s]*@")
-_HEADER = re.compile(r"(?i)\b(authorization:\s*|(?:-u|--user|--password)[ =])[^'\"\n]*")
+_IN_COMMAND = re.compile(  # The value of a flag or variable that may be a secret.
+    r"""(\s(?:-[uH]|--(?:user|password|header|\S*(?:key|token|secret)\S*?))[ =]+|\b\w*(?:KEY|TOKEN|SECRET|PASS)\w*=)"""
+    r"""(?:"[^"]*"|'[^']*'|\S+)"""
+)
 # What S3, Google, CloudFront and Azure add to sign a URL. Any other parameter may say which object is meant.
 _SIGNING = re.compile(
-    r"(?i)(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|token|access_token"
-    r"|sig|s[etpvr]|spr|sip|sk\w+)="
+    r"(?i)(x-amz-.*|x-goog-.*|signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|access_token"
+    r"|sig|s[etpvr]|spr|sip|sk(oid|tid|[etsv]))="
 )
 
 
@@ -38,7 +41,7 @@ def shown(text: object) -> str:
     """Any text, less the query strings and passwords of the URLs in it."""
     text = str(text)
     text = split_query(text)[0] if is_http(text) else _QUERY.sub(r"\1", text)
-    return _USER.sub("", _HEADER.sub(r"\1...", text) if PIPE in text else text)
+    return _USER.sub("", _IN_COMMAND.sub(r"\1...", text) if PIPE in text else text)
 
 
 def unsigned(url: str) -> str:

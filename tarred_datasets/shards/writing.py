@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from tarred_datasets.errors import ConfigError, ShardError
 from tarred_datasets.shards import urls
-from tarred_datasets.shards.fetch.retries import Refused
+from tarred_datasets.shards.fetch.retries import Absent
 from tarred_datasets.shards.patterns import PathLike
 from tarred_datasets.shards.storage import Storage
 
@@ -50,13 +50,17 @@ class Folder:
     def __truediv__(self, name: str) -> str:
         return urls.join(self.location, name)
 
+    def matches(self, pattern: str) -> list[str]:
+        """The base names of the files that a glob matches."""
+        if self.is_local:
+            return [path.name for path in Path(self.location).glob(pattern) if not path.is_dir()]
+        with contextlib.suppress(Absent):
+            return list(map(urls.base_name, self.storage.store.list(self / pattern)))
+        return []
+
     def names(self, subfolder: str = "") -> list[str]:
         """The files directly in the folder, or in a subfolder."""
-        if self.is_local:
-            return [path.name for path in Path(self.location, subfolder).glob("*") if not path.is_dir()]
-        with contextlib.suppress(Refused):
-            return list(map(urls.base_name, self.storage.store.list(self / f"{subfolder}/*".lstrip("/"))))
-        return []
+        return self.matches(f"{subfolder}/*".lstrip("/"))
 
     def read(self, name: str) -> bytes | None:
         return self.storage.read_small(self / name)
@@ -82,7 +86,7 @@ class Folder:
             ) from None
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(Refused, FileNotFoundError):
+        with contextlib.suppress(Absent, FileNotFoundError):
             if self.is_local:
                 os.unlink(self / name)
             else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tarred_datasets.audio.decode import Probe, decode, peek_header
+from tarred_datasets.datasets.sidecars import clips_of
 from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.manifest.catalog import match
 from tarred_datasets.manifest.matching import is_audio
@@ -87,6 +89,8 @@ class ShardCheck:
         stored = stored_index.load(self.shard, self.storage)
         sums = dict(zip(stored.names, stored.checksums, strict=True)) if stored and stored.checksums else {}
         result.has_checksums = bool(sums)
+        if stored is None and os.path.isfile(unread := stored_index.location_of(self.shard.location)):
+            found.append(self._finding("checksum", f"{unread} is damaged, or from a later release. Index the shard."))
         for name in sorted(sums.keys() - set(index.names)) if not index.damage else ():
             found.append(self._finding("checksum", f"{self.shard.location} no longer holds {name!r}.", -1, name))
         for at, place in enumerate(zip(index.names, index.starts, index.sizes, strict=True)):
@@ -105,6 +109,9 @@ class ShardCheck:
         """The lines of each member."""
         users = defaultdict[int, list[Listed]](list)
         if self.lines is None:
+            clips = list(clips_of(index, OpenFiles()))
+            for clip in [clip for clip, beside in clips if not beside] if any(beside for _, beside in clips) else ():
+                found.append(self._finding("unlisted_member", f"{clip} has no transcript beside it.", -1, clip.name))
             for at, name in enumerate(index.names):
                 users[at] += [Listed(-1, name, math.nan, math.nan, False)] * is_audio(name)
             return users

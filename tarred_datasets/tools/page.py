@@ -104,7 +104,7 @@ def _clip(catalog: Catalog, row: int, seconds: float) -> str:
     text = ""
     try:
         assert isinstance(catalog.selection, ASRAudioText)
-        text = str(catalog.selection.text(catalog.line(row)))
+        text = str(catalog.selection._text(catalog.line(row)))
         with OpenFiles() as files:
             clip = read_clip(catalog.member(row, files), record.get("offset") or 0, min(seconds, _MOST_SECONDS), _RATE)
             samples = np.nan_to_num(realise(clip, np.float32), posinf=1, neginf=-1)

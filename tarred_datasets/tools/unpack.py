@@ -16,7 +16,7 @@ from tarred_datasets.manifest.lines import Record
 from tarred_datasets.manifest.matching import whole_recording
 from tarred_datasets.packing.output import json_lines
 from tarred_datasets.reader.deferred import realise
-from tarred_datasets.shards.files import OpenFiles
+from tarred_datasets.shards.files import File, OpenFiles
 from tarred_datasets.shards.progress import progress_bar
 from tarred_datasets.shards.writing import whole_file
 
@@ -32,16 +32,19 @@ def unpack(located: Located, out: str) -> tuple[int, dict[str, int]]:
     if folder.exists() and any(folder.iterdir()):  # Nor can a link that is there already lead elsewhere.
         raise ConfigError(f"{folder} is not empty. Choose another folder, or empty it first.")
     rows, lines, faults = located.catalog(), list[Record](), list[str]()
-    names: dict[tuple[str, int], str] = {}
+    faults += located.missing_shards(rows)
+    names: dict[tuple[File, int], str] = {}
     taken: dict[str, bool] = {}
     with OpenFiles() as files, progress_bar("Unpacking", len(rows)) as advance:
         for row, line in enumerate(rows.lines().tolist()):
             try:
                 member = rows.member(row, files)
+                if (key := (member.file, member.start)) not in names:
+                    member.verify(located.checksum_of(member))
             except ShardError as error:
                 faults.append(str(error))
                 continue
-            if (key := (member.file.location, member.start)) not in names:
+            if key not in names:
                 names[key] = _free_name(f"audio/{safe_path(whole_recording(member.name))}", taken)
                 with whole_file(folder / names[key]) as file:
                     file.writelines(member.pieces())
@@ -53,7 +56,7 @@ def unpack(located: Located, out: str) -> tuple[int, dict[str, int]]:
     with whole_file(folder / MANIFEST) as file:
         file.write(json_lines(lines))
     if faults:
-        raise ShardError("\n".join([f"{len(lines)} line(s) are unpacked, and {len(faults)} cannot be:", *faults]))
+        raise ShardError("\n".join([f"{len(lines)} line(s) are unpacked, but not these:", *faults]))
     return len(lines), dict(Counter(rows.filtered))
 
 
@@ -84,9 +87,10 @@ def get(located: Located, wanted: str, whole: bool) -> tuple[str, bytes, list[Re
         raise ManifestError(f"No line has the file ID {wanted!r}: a clip's base name without its last extension.")
     with OpenFiles() as files:
         members = [rows.member(row, files) for row in found]
-        if len({(member.file, member.start) for member in members}) > 1 and len({m.size for m in members}) > 1:
+        if len({m.checksum() for m in {(m.file, m.start): m for m in members}.values()}) > 1:
             raise ManifestError(f"{wanted!r} names {members[0]} and {members[-1]}. Give the one shard, or a full name.")
         member, lines = members[0], [Line(rows.manifest, rows.line(row)).filled() for row in found]
+        member.verify(located.checksum_of(member))
         name = os.path.basename(safe_path(member.name))
         offset, duration = lines[0].get("offset"), lines[0].get("duration") or 0
         is_part = offset is not None and len(lines) == 1

@@ -1,8 +1,10 @@
 """Everything that is wrong with a dataset, in one list."""
 
 import array
+import glob
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -10,16 +12,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from tarred_datasets.datasets.folders import Located
+from tarred_datasets.datasets.folders import WORK, Located
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.manifest import columns
-from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, AudioManifest, combine, is_set, number
+from tarred_datasets.manifest.audio import DURATION_KEYS, PATH_KEYS, AudioManifest, combine, first_of, is_set, number_in
 from tarred_datasets.manifest.layout import AMBIGUOUS, NOT_GIVEN, Layout
 from tarred_datasets.manifest.lines import Record, records
 from tarred_datasets.packing.workers import Workers
 from tarred_datasets.shards.cache import Stored
 from tarred_datasets.shards.files import File
 from tarred_datasets.shards.patterns import MANIFESTS
+from tarred_datasets.text.metadata import Metadata
 from tarred_datasets.tools.checks import Checked, Finding, Listed, ShardCheck
 
 
@@ -122,26 +125,46 @@ def verify(
     checks = [ShardCheck(*pair, storage, quick, by_content, tolerance) for pair in zip(shards, listed, strict=True)]
     checked = workers.map("Verifying", ShardCheck.run, checks, [1] * len(checks))
     findings += [finding for own in checked for finding in own.findings]
+    findings += _incomplete(located, manifest)
     findings += [*_duplicates(shards, checked, manifest, by_content), *_mixed(shards, checked)]
     return Verdict(findings, checked, manifest, shard_of_line)
 
 
+def _incomplete(located: Located, manifest: _UsableLines | None) -> Iterator[Finding]:
+    """What a whole folder lacks."""
+    if not os.path.isdir(folder := str(located.paths)):
+        return
+    if os.path.exists(os.path.join(folder, WORK)):
+        yield Finding("incomplete", f"{folder} is not packed to its end. Run the command, or its other parts, again.")
+    listed = Metadata(located.metadata, located.storage).content.get("tar_files") if located.metadata else None
+    for name in (os.path.basename(str(path)) for path in (listed if isinstance(listed, list) else ())):
+        if not os.path.exists(os.path.join(folder, name)):
+            yield Finding("incomplete", f"{located.metadata} lists {name!r}, which is not there. Restore it.")
+    sharded = os.path.join(folder, "sharded_manifests")
+    if (
+        manifest is not None
+        and glob.glob("*.json", root_dir=sharded)
+        and os.path.dirname(manifest.files[0].location) == os.path.abspath(folder)
+    ):
+        faults: list[str] = []
+        count = sum(1 for file in located.storage.find(sharded, MANIFESTS) for _ in records(file, faults=faults))
+        yield from (Finding("bad_line", fault) for fault in faults)
+        if count < len(manifest):
+            yield Finding("incomplete", f"{sharded} has {count} of the {len(manifest)} lines. Pack the data again.")
+
+
 def _usable(record: Record) -> Record:
-    path = next((record[key] for key in PATH_KEYS if record.get(key) is not None), None)
+    path = first_of(record, PATH_KEYS)
     if not isinstance(path, str | int):
         raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
     if not record.keys() & DURATION_KEYS:
         raise ManifestError("it has no 'duration'. Add it in seconds, or as null if unknown.")
-    given = {"duration": next((record[key] for key in DURATION_KEYS if record.get(key) is not None), None)}
-    given |= {key: record.get(key) for key in ("offset", "shard_id")}
-    for key in (key for key, value in given.items() if number(value) is None):
-        raise ManifestError(f"its {key} is {given[key]!r}. Write a number of at least 0, with a point for decimals.")
-    numbers = {key: number(value) for key, value in given.items()}
+    numbers = {keys[0]: number_in(record, keys) for keys in (DURATION_KEYS, ["offset"], ["shard_id"])}
     return {"audio_filepath": str(path), "_skipme": is_set(record.get("_skipme"))} | numbers
 
 
 def _outside(record: Record, labels: Collection[str]) -> list[str]:
-    text = next((record[key] for key in ("text", "normalized_text") if record.get(key) is not None), "")
+    text = first_of(record, ("text", "normalized_text")) or ""
     spans = (
         [span.get("str", "") if isinstance(span, dict) else span for span in text] if isinstance(text, list) else [text]
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from tarred_datasets import arguments
-from tarred_datasets.errors import ShardError
+from tarred_datasets.errors import ShardChanged, ShardError
 from tarred_datasets.shards.urls import shown
 
 T = TypeVar("T")
@@ -97,8 +97,12 @@ class Refused(ShardError):
     """The server's answer is final: the object is absent, or forbidden."""
 
 
-def absent(url: str) -> Refused:
-    return Refused(f"{shown(url)} does not exist (404). Check the URL; both ends of a range count.")
+class Absent(Refused):
+    pass
+
+
+def absent(url: str) -> Absent:
+    return Absent(f"{shown(url)} does not exist (404). Check the URL; both ends of a range count.")
 
 
 def forbidden(url: str, why: object) -> Refused:
@@ -106,4 +110,4 @@ def forbidden(url: str, why: object) -> Refused:
 
 
 def changed(location: str) -> ShardError:
-    return ShardError(f"{shown(location)} has changed since the dataset was built. Build the dataset again.")
+    return ShardChanged(f"{shown(location)} has changed since the dataset was built. Build the dataset again.")

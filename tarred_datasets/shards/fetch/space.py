@@ -64,12 +64,12 @@ class Space:
                 found.append((status.st_atime, status.st_blocks * 512, path))
         return sorted(found)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, recount: bool = False) -> None:
         """Make room for `size` more bytes, as far as entries that are not in use allow."""
         # The ledger spares a look at every entry for every write. On a full disk, that write reports the trouble.
         with contextlib.suppress(OSError), self._ledger() as ledger:
             stored = os.pread(ledger, 20, 0)
-            used = int(stored) if stored.isdigit() else self.used()
+            used = int(stored) if stored.isdigit() and not recount else self.used()
             if used + size > self.limit:
                 used = self.evict(self.limit - self.limit // 16 - size)
             os.pwrite(ledger, b"%020d" % (used + size), 0)
@@ -98,13 +98,17 @@ class Space:
         with contextlib.suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
         if not self._ready and not os.access(self.folder, os.W_OK | os.X_OK):
-            spare = Path(tempfile.gettempdir()) / f"tarred_datasets-{os.getuid()}"
-            spare.mkdir(0o700, exist_ok=True)
+            (spare := spare_cache()).mkdir(0o700, exist_ok=True)
             if spare.lstat().st_uid != os.getuid():
                 raise PermissionError(13, "Permission denied", str(spare))
             warnings.warn(f"Cannot write to {self.folder}, so shards are cached in {spare}.", stacklevel=1)
-            self.folder = spare
+            self.folder = spare / self.folder.name
+            self.folder.mkdir(exist_ok=True)
         self._ready = True
+
+
+def spare_cache() -> Path:
+    return Path(tempfile.gettempdir()) / f"tarred_datasets-{os.getuid()}"
 
 
 def remove(path: Path, empty: bool = True) -> bool:
