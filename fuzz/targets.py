@@ -12,6 +12,7 @@ import tarfile
 import tempfile
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import soundfile
@@ -60,7 +61,7 @@ def patterns(data: bytes) -> None:
     text = data.decode(errors="surrogateescape")
     if "*" in text and any(sign in text for sign in "/~$"):  # A glob must not walk the machine.
         return
-    with contextlib.chdir(_folder()):
+    with contextlib.chdir(_folder()), mock.patch("tarred_datasets.shards.patterns.MAX_PATHS", 2000):  # For speed.
         assert all(isinstance(location, str) for location in expand(text, SHARDS))
 
 

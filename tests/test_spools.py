@@ -17,6 +17,7 @@ from helpers import LABELS, RATE, ROOT, assert_same, corpus, flat, run, steps, t
 from servers import Http
 
 import tarred_datasets as td
+from tarred_datasets.shards.fetch.space import Space
 
 CODECS = {
     ".tar.gz": gzip.compress,
@@ -47,6 +48,10 @@ def batches(dataset, **options):
 
 def entries(cache):
     return sorted(cache.glob("shards/*.shard"))
+
+
+def taken(cache):
+    return Space(cache / "shards", None).used()
 
 
 @pytest.mark.parametrize("suffix", CODECS)
@@ -138,13 +143,13 @@ def test_the_cache_keeps_to_its_limit_and_each_shard_comes_once(tmp_path):
         loader, seen = td.Loader(dataset, batch_size=2), []
         for batch in loader:
             seen += batch[4].tolist()
-            assert len(entries(cache)) <= 7
+            assert taken(cache) <= 7 * size
         assert seen == list(range(80))
         assert server.shard_bytes() == 20 * size
-        assert sum(path.stat().st_blocks * 512 for path in entries(cache)) <= 5 * size
+        assert taken(cache) <= 5 * size
         # A shuffle window that does not fit still works, since shards in use stay.
         assert_same(batches(dataset, num_workers=2), batches(data.dataset()))
-        assert sum(path.stat().st_blocks * 512 for path in entries(cache)) <= 5 * size
+        assert taken(cache) <= 5 * size
 
 
 def test_clearing_spares_shards_in_use_and_other_peoples_files(data, tmp_path):

@@ -104,6 +104,7 @@ class Catalog(LineRows):
 
     def _locate(self, shard: int, files: OpenFiles) -> _Located:
         location = self.shards[shard].location
+        files.hold(self.shards[shard])
         with files.fetching(self.shards[shard]):
             index = index_of(self.shards[shard], self._storage)
         lines = self._line_of_slot[self._slot_bounds[shard] : self._slot_bounds[shard + 1]]

@@ -122,6 +122,11 @@ class OpenFiles:
         assert isinstance(entry, Entry)
         return file._replace(size=entry.size, version=entry.digest)
 
+    def hold(self, file: File) -> None:
+        """Count a remote file as in use, so that what others fetch of it now is not evicted before it is read."""
+        if isinstance(file.origin, Remote):
+            self._descriptor(file, 0, 0)
+
     def read(self, file: File, start: int, size: int, ahead: int = 0) -> bytes:
         """Return exactly `size` bytes from `start`. If they have to be fetched, some up to `ahead` come along."""
         try:

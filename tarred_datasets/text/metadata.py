@@ -46,7 +46,7 @@ class Metadata:
             raise ManifestError(
                 f"{self.path} is not one JSON object ({error}). Give the dataset's metadata file."
             ) from None
-        if self.kind and str(own.get("format")) != str(FORMAT_VERSION):
+        if self.kind and own.get("format") not in (FORMAT_VERSION, str(FORMAT_VERSION)):
             raise ManifestError(f"{self.path} has format {own.get('format')!r}, and this release reads 1. Upgrade it.")
 
     def tars(self, given: Paths | None) -> ShardList:

@@ -44,7 +44,7 @@ def _opcodes(size: int) -> bytes:
     return b"".join(
         op.code.encode("latin1")
         for op in pickletools.opcodes
-        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr" + _TUPLES.decode("latin1")
+        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr\x95" + _TUPLES.decode("latin1")
     )
 
 
@@ -66,21 +66,33 @@ def _screen(data: bytes) -> bool:
     Return whether the tuples are harmless too. Hashing a deep one overflows the stack, and each reference to an earlier
     one can double the time that hashing takes.
     """
-    at, tuples, runs = 0, 0, []
-    while (run := _HARMLESS.match(data, at)) and (code := data[run.end()]) != pickle.STOP[0]:
+    at, end, tuples, runs = 0, len(data), 0, []
+    while run := _HARMLESS.match(data, at, end):
         runs.append(run[0])
-        if code in _TUPLES:
-            at, tuples = run.end() + 1, tuples + 1
-            continue
-        width = 4 if code == pickle.LONG_BINPUT[0] else _LENGTH_BYTES.get(code)
-        if width is None:
-            raise ValueError(f"byte {run.end()} is no opcode of protocols 2 to 5")
-        at = run.end() + 1 + width
-        if (claimed := int.from_bytes(data[at - width : at], "little")) > len(data):
-            raise ValueError(f"byte {run.end()} claims a length or memo index of {claimed}")
-        at += claimed if code in _LENGTH_BYTES else 0
+        if (at := run.end()) == end < len(data):
+            end = len(data)
+        elif (code := data[at]) == pickle.STOP[0]:
+            break
+        elif code in _TUPLES:
+            at, tuples = at + 1, tuples + 1
+        else:
+            at, end = _past_claim(data, at, end)
     references = sum(map(b"".join(runs).count, (pickle.BINGET, pickle.LONG_BINGET, pickle.DUP))) if tuples > 1 else 0
     return tuples <= _FEW_TUPLES and references <= _FEW_REFERENCES
+
+
+def _past_claim(data: bytes, at: int, end: int) -> tuple[int, int]:
+    """Where the next opcode is, and where its frame ends. Across that end, the unpickler would lose step with us."""
+    code = data[at : at + 1]
+    width = 4 if code == pickle.LONG_BINPUT else 8 if code == pickle.FRAME else _LENGTH_BYTES.get(code[0])
+    if width is None:
+        raise ValueError(f"byte {at} is no opcode of protocols 2 to 5")
+    start = at + 1 + width
+    claimed = int.from_bytes(data[at + 1 : start], "little")
+    following = start + claimed * (code != pickle.LONG_BINPUT)
+    if claimed > len(data) or following > end or (code == pickle.FRAME and end < len(data)):
+        raise ValueError(f"byte {at} claims a length or memo index of {claimed}")
+    return (start, following) if code == pickle.FRAME else (following, end)
 
 
 class _Refused(Exception):

@@ -99,6 +99,10 @@ class Entry:
                 first = end
         self.refresh()
 
+    def allocate(self, start: int, stop: int) -> None:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(self.descriptor, start, stop - start)
+
     def write(self, start: int, pieces: Iterable[bytes]) -> None:
         """Store a stretch that `gaps` gave. What has arrived stays, whatever stops the rest."""
         for at, checksums in self._store(start, pieces):

@@ -4,6 +4,7 @@ import contextlib
 import errno
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 
 from tarred_datasets.errors import ShardError
 from tarred_datasets.shards.fetch.compression import plain
@@ -65,7 +66,7 @@ class Remote(Origin):
         wanted = (start, stop) if self.facts.ranges else (0, entry.size)
         with contextlib.closing(entry.gaps(*wanted)) as gaps:
             for first, end in gaps:
-                self.space.reserve(end - first)
+                self.space.reserve(end - first, take=partial(entry.allocate, first, end))
                 with contextlib.closing(self.stream(first, end)) as pieces:
                     entry.write(first, pieces)
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tarred_datasets.shards.fetch import locks
@@ -64,8 +64,11 @@ class Space:
                 found.append((status.st_atime, status.st_blocks * 512, path))
         return sorted(found)
 
-    def reserve(self, size: int, recount: bool = False) -> None:
-        """Make room for `size` more bytes, as far as entries that are not in use allow."""
+    def reserve(self, size: int, recount: bool = False, take: Callable[[], None] = lambda: None) -> None:
+        """Make room for `size` more bytes, as far as entries that are not in use allow.
+
+        `take` allocates them before anyone else can count, so that bytes on their way are not overlooked.
+        """
         # The ledger spares a look at every entry for every write. On a full disk, that write reports the trouble.
         with contextlib.suppress(OSError), self._ledger() as ledger:
             stored = os.pread(ledger, 20, 0)
@@ -73,6 +76,7 @@ class Space:
             if used + size > self.limit:
                 used = self.evict(self.limit - self.limit // 16 - size)
             os.pwrite(ledger, b"%020d" % (used + size), 0)
+            take()
 
     def evict(self, target: int) -> int:
         """Remove the least recently used entries until `target` bytes are left, and return what is left."""
