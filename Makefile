@@ -10,7 +10,7 @@ demo: $(VENV)/.package
 	$(BIN)/python examples/train_ctc.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

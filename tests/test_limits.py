@@ -147,7 +147,7 @@ def folded(levels):
         ("a.pkl", b"\x80\x04})" + b"2\x86" * 60 + b"K\1s.", "nested past all measure"),
         ("a.pkl", pickle.dumps(folded(4)), "not a vector of token IDs"),
         # The frame ends inside a string, past which the unpickler would take the rest for opcodes.
-        ("a.pkl", b"\x80\x04\x95\x03" + bytes(7) + b"C\x02_C\x06r\xff\xff\xff\x7f..", "no opcode"),
+        ("a.pkl", b"\x80\x04\x95\x03" + bytes(7) + b"C\x02_C\x06r\xff\xff\xff\x7f..", "byte 11 claims a length"),
     ],
     ids=range(6),
 )

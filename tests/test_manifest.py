@@ -31,7 +31,7 @@ ENTRIES = [
         TEXT.strip().encode(),
         TEXT.replace("\n", "\n\ufeff", 1).encode(),
         TEXT.replace("1.5", '"1.5"').encode(),
-        gzip.compress(TEXT.encode()),
+        gzip.compress(TEXT.encode(), mtime=0),
         json.dumps(LINES, indent=2).encode(),
     ],
     ids=lambda data: str(data[:6]),

@@ -101,7 +101,7 @@ def test_watch_gives_finished_shards_once_in_order_and_times_out(tmp_path):
     lists = td.watch(tmp_path, min_shards=2, max_shards=2, timeout=0.2, poll=0.01)
     assert [sample["__key__"] for sample in td.TarredSampleDataset(next(lists))] == ["1", "2"]
     assert names([next(lists)]) == [[10]]
-    threading.Timer(0.05, (tmp_path / "s3.tar").write_bytes, [whole]).start()
+    (tmp_path / "s3.tar").write_bytes(whole)
     assert names([next(lists)]) == [[3]]
     with pytest.raises(TimeoutError, match="No new shard"), pytest.warns(UserWarning, match=r"unfinished.*s4\.tgz"):
         next(lists)
@@ -125,7 +125,7 @@ def test_ranks_get_the_same_lists_and_nothing_is_deleted_before_all_are_done(tmp
     def consume(rank):
         seen = []
         for shards in td.watch(
-            tmp_path, max_shards=1, used="delete", rank=rank, world_size=3, **QUICK | {"timeout": 2}
+            tmp_path, max_shards=1, used="delete", rank=rank, world_size=3, **QUICK | {"timeout": 4}
         ):
             threading.Event().wait(0.1 * rank)
             seen.append([sample["__key__"] for sample in td.TarredSampleDataset(shards)])

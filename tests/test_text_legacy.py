@@ -136,7 +136,7 @@ def test_direct_iteration_is_endless_and_a_loader_resumes(tmp_path, workers):
 def test_npy_is_read_by_window_and_a_pickle_is_decoded_once_and_not_kept_for_ever(tmp_path, monkeypatch):
     dataset = td.TarredL2RLanguageModelingDataset(*chunks(tmp_path / "a", "npy", [901] * 4), PAD, 100)
     sizes, read = [], OpenFiles.read
-    monkeypatch.setattr(OpenFiles, "read", lambda *args: sizes.append(args[3]) or read(*args))
+    monkeypatch.setattr(OpenFiles, "read", lambda *args, **rest: sizes.append(args[3]) or read(*args, **rest))
     next(iter(td.Loader(dataset, batch_size=3)))
     assert sizes == [101 * 8] * 3
 
