@@ -27,7 +27,7 @@ def unpickle(member: Member, trust: bool = False) -> Any:
     try:
         if trust:
             return pickle.loads(data)
-        unpickler = _Restricted if _screen(data) else _Weighing
+        unpickler = _Restricted if _has_few_tuples(_screen(data)) else _Weighing
         return _resolve(unpickler(io.BytesIO(data), encoding="latin1").load(), {})
     except _Refused as error:
         raise DecodeError(f"{member} is refused: it holds {error}, and nothing was run. {_TRUST}") from None
@@ -36,6 +36,7 @@ def unpickle(member: Member, trust: bool = False) -> Any:
 
 
 _TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_REFERENCES = pickle.BINGET + pickle.LONG_BINGET + pickle.DUP
 _FEW_TUPLES, _FEW_REFERENCES, _DEEPEST = 64, 20, 100
 
 
@@ -44,41 +45,46 @@ def _opcodes(size: int) -> bytes:
     return b"".join(
         op.code.encode("latin1")
         for op in pickletools.opcodes
-        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr\x95" + _TUPLES.decode("latin1")
+        if (op.arg.n if op.arg else 0) == size and op.code not in ".cpr\x95"
     )
 
 
 _LENGTH_BYTES = {code: width for size, width in ((-2, 1), (-3, 4), (-4, 4), (-5, 8)) for code in _opcodes(size)}
-_HARMLESS = re.compile(  # A run of opcodes that claim nothing: of fixed size, globals, and short strings.
-    b"(?:%s|c[^\\n]*\\n[^\\n]*\\n|[%s](?:%s))*+"
-    % (
-        b"|".join(b"[%s].{%d}" % (re.escape(_opcodes(size)), size) for size in (0, 1, 2, 4, 8)),
-        re.escape(_opcodes(-2)),
-        b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(32)),
-    ),
-    re.DOTALL,
-)
 
 
-def _screen(data: bytes) -> bool:
+def _run_without(left_out: bytes) -> re.Pattern[bytes]:
+    """Matches a run of opcodes that claim nothing: of fixed size, globals, and short strings."""
+    fixed = (b"[%s].{%d}" % (re.escape(_opcodes(size).translate(None, left_out)), size) for size in (0, 1, 2, 4, 8))
+    short = b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(32))
+    pattern = b"(?:%s|c[^\\n]*\\n[^\\n]*\\n|[%s](?:%s))*+" % (b"|".join(fixed), re.escape(_opcodes(-2)), short)
+    return re.compile(pattern, re.DOTALL)
+
+
+_HARMLESS, _WITHOUT_TUPLES = _run_without(b""), _run_without(_TUPLES)
+
+
+def _screen(data: bytes) -> bytes:
     """The unpickler allocates whatever a length or a memo index claims, so those are checked first.
 
-    Return whether the tuples are harmless too. Hashing a deep one overflows the stack, and each reference to an earlier
-    one can double the time that hashing takes.
+    Return the opcodes that claim nothing, with their arguments.
     """
-    at, end, tuples, runs = 0, len(data), 0, []
+    at, end, runs = 0, len(data), []
     while run := _HARMLESS.match(data, at, end):
         runs.append(run[0])
         if (at := run.end()) == end < len(data):
             end = len(data)
-        elif (code := data[at]) == pickle.STOP[0]:
+        elif data[at] == pickle.STOP[0]:
             break
-        elif code in _TUPLES:
-            at, tuples = at + 1, tuples + 1
         else:
             at, end = _past_claim(data, at, end)
-    references = sum(map(b"".join(runs).count, (pickle.BINGET, pickle.LONG_BINGET, pickle.DUP))) if tuples > 1 else 0
-    return tuples <= _FEW_TUPLES and references <= _FEW_REFERENCES
+    return b"".join(runs)
+
+
+def _has_few_tuples(opcodes: bytes) -> bool:
+    """Hashing a deep tuple overflows the stack, and each reference to an earlier one can double the time it takes."""
+    # Arguments are counted along with opcodes, which is quick and errs on the safe side, unless they are many.
+    tuples, references = (len(opcodes) - len(opcodes.translate(None, codes)) for codes in (_TUPLES, _REFERENCES))
+    return (tuples <= _FEW_TUPLES and references <= _FEW_REFERENCES) or bool(_WITHOUT_TUPLES.fullmatch(opcodes))
 
 
 def _past_claim(data: bytes, at: int, end: int) -> tuple[int, int]:
