@@ -5,6 +5,7 @@ import itertools
 import json
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from corpora import LABELS, RATE, Corpus
 from nemo.collections.asr.data import audio_to_label, audio_to_text
 from nemo.collections.asr.modules import AudioToMelSpectrogramPreprocessor
 from nemo.collections.asr.parts.preprocessing import features, perturb
-from timing import Epoch, describe_machine, header, isolated, quieten, row, time_epochs, touch
+from timing import Epoch, describe_machine, header, isolated, quieten, race, row, touch
 
 import tarred_datasets as td
 
@@ -124,11 +125,6 @@ TASKS = {
 }
 
 
-def measure(name: str, ours: bool, workers: int) -> Any:
-    make, evidence, _, work = TASKS[name]
-    return isolated(lambda: time_epochs(make(ours, workers), evidence, work))
-
-
 if __name__ == "__main__":
     quieten()
     describe_machine(["torch", "nemo_toolkit"])
@@ -137,9 +133,10 @@ if __name__ == "__main__":
     )
     header("Task", "Workers", "NeMo", "Ours", "Ratio", "Ratio per CPU s")
     for name, workers in itertools.product(TASKS, (0, 2)):
-        ours, theirs = measure(name, True, workers), measure(name, False, workers)
+        make, evidence, tolerance, work = TASKS[name]
+        ours, theirs = race([partial(make, own, workers) for own in (True, False)], evidence, work)
         for mine, other in zip(ours.evidence, theirs.evidence, strict=True):
-            np.testing.assert_allclose(mine, other, rtol=0, atol=TASKS[name][2], err_msg=name)
+            np.testing.assert_allclose(mine, other, rtol=0, atol=tolerance, err_msg=name)
         row(
             name,
             workers,

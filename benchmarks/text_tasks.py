@@ -6,13 +6,14 @@ import pickle
 import shutil
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import webdataset
 from corpora import HOME
-from timing import Epoch, describe_machine, header, isolated, quieten, row, time_epochs
+from timing import Epoch, describe_machine, header, isolated, quieten, race, row
 from torch.utils.data import DataLoader
 
 import tarred_datasets as td
@@ -124,7 +125,7 @@ if __name__ == "__main__":
     header("Thousand tokens per second", "Workers", "WebDataset", "Ours", "Ratio", "Ratio per CPU s")
     tasks = {"Pickled batches": (our_batches, their_batches), "512-token windows": (our_windows, their_windows)}
     for (name, makers), workers in itertools.product(tasks.items(), (0, 2)):
-        ours, theirs = (isolated(lambda m=make, w=workers: time_epochs(m(w), checksums, thousands)) for make in makers)
+        ours, theirs = race([partial(make, workers) for make in makers], checksums, thousands)
         assert ours.evidence == theirs.evidence, name
         row(
             name,

@@ -3,12 +3,13 @@
 import argparse
 import itertools
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import contenders
 import corpora
 import numpy as np
-from timing import Speed, describe_machine, header, isolated, quieten, row, time_epochs
+from timing import describe_machine, header, quieten, race, row
 
 PEERS = {"NeMo": contenders.nemo, "Lhotse": contenders.lhotse, "WebDataset": contenders.wds}
 
@@ -18,6 +19,7 @@ def fingerprints(batches: Iterable[Any]) -> list[tuple[bytes, int, np.ndarray]]:
     return [
         (tokens[:count].long().numpy().tobytes(), int(frames), audio[:frames:997].numpy().copy())
         for batch in batches
+        if not isinstance(batch, float)
         for audio, frames, tokens, count in zip(*batch, strict=True)
     ]
 
@@ -33,12 +35,6 @@ def check_equal(ours: list, theirs: list, peer: str, format: str) -> None:
         np.testing.assert_allclose(audio, known[tokens][1], rtol=0, atol=tolerance, err_msg=peer)
 
 
-def measure(make: Any, corpus: corpora.Corpus, workers: int) -> Speed:
-    if make is contenders.floor:
-        return isolated(lambda: time_epochs(make(corpus, workers), sum, float))
-    return isolated(lambda: time_epochs(make(corpus, workers), fingerprints))
-
-
 def main(formats: list[str], means: list[int], worker_counts: list[int]) -> None:
     quieten()
     describe_machine(["torch", "nemo_toolkit", "lhotse", "webdataset", "soundfile"])
@@ -46,9 +42,9 @@ def main(formats: list[str], means: list[int], worker_counts: list[int]) -> None
     header("Input", "Mean", "Workers", *PEERS, "Floor", "Ours", *ratios)
     for format, mean, workers in itertools.product(formats, means, worker_counts):
         corpus = corpora.clips(format, mean)
-        floor = measure(contenders.floor, corpus, workers)  # It also warms the page cache for everyone.
-        ours = measure(contenders.ours, corpus, workers)
-        peers = {name: measure(make, corpus, workers) for name, make in PEERS.items()}
+        makers = contenders.floor, contenders.ours, *PEERS.values()  # The floor also warms the page cache.
+        floor, ours, *others = race([partial(make, corpus, workers) for make in makers], fingerprints)
+        peers = dict(zip(PEERS, others, strict=True))
         for name, speed in peers.items():
             check_equal(ours.evidence, speed.evidence, name, format)
         wall, cpu, first = (f"{ours[kind] / max(speed[kind] for speed in peers.values()):.1f}x" for kind in range(3))

@@ -9,6 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import psutil
 
 Epoch = Callable[[], Iterable[Any]]
 
-_LEAST_EPOCHS, _LEAST_SECONDS = 3, 2.0
+_ROUNDS, _LEAST_SECONDS = 3, 1.0
 _PAGE = 1024  # In float32 values.
 
 
@@ -30,24 +31,50 @@ class Speed(NamedTuple):
 
 
 def touch(batch: Any) -> float:
-    """Read every page of the audio, and return its seconds."""
+    """Read every page of the audio, and return its seconds. The floor has counted them itself."""
+    if isinstance(batch, float):
+        return batch
     batch[0].numpy().reshape(-1)[::_PAGE].sum()
     return int(batch[1].sum()) / 16000
 
 
-def time_epochs(epoch: Epoch, evidence: Callable[[Iterable[Any]], Any], work: Callable[[Any], float] = touch) -> Speed:
-    """The median steady epoch. One more, untimed, goes to `evidence`, so that outputs can be compared."""
+def race(
+    makers: Sequence[Callable[[], Epoch]],
+    evidence: Callable[[Any], Any],
+    work: Callable[[Any], float] = touch,
+) -> list[Speed]:
+    """Time each contender in a process of its own. They take turns, since a shared machine's speed drifts.
 
-    def rate() -> tuple[float, float]:
-        start = time.perf_counter()
-        done = sum(map(work, epoch()))
-        return done, done / (time.perf_counter() - start)
+    A figure is the median of the turns after the first epoch. A last epoch, untimed, goes to `evidence`.
+    """
+    context, connections = multiprocessing.get_context("fork"), []
+    for make in makers:
+        ours, theirs = context.Pipe()
+        context.Process(target=_report, args=(partial(_take_turns, make, evidence, work, theirs), theirs)).start()
+        theirs.close()
+        connections.append(ours)
+        ours.recv()  # It is built.
+    for _ in range(1 + _ROUNDS):
+        for connection in connections:
+            connection.send("go")
+            connection.recv()
+    for connection in connections:
+        connection.send("finish")
+    speeds = [connection.recv() for connection in connections]
+    for child in multiprocessing.active_children():
+        child.join()
+    return speeds
 
-    first, cpu, start, steady = rate()[1], _cpu_seconds(), time.perf_counter(), []
-    while len(steady) < _LEAST_EPOCHS or time.perf_counter() - start < _LEAST_SECONDS:
-        steady.append(rate())
-    per_cpu = sum(done for done, _ in steady) / (_cpu_seconds() - cpu)
-    return Speed(statistics.median(speed for _, speed in steady), per_cpu, first, evidence(epoch()))
+
+def _take_turns(make: Callable[[], Epoch], evidence: Callable, work: Callable, connection: Any) -> Speed:
+    epoch, walls, cpus = make(), [], []
+    while connection.send("ready") or connection.recv() == "go":
+        cpu, start, done = _cpu_seconds(), time.perf_counter(), 0.0
+        while not done or (walls and time.perf_counter() - start < _LEAST_SECONDS):
+            done += sum(map(work, epoch()))
+        walls.append(done / (time.perf_counter() - start))
+        cpus.append(done / max(_cpu_seconds() - cpu, 0.01))
+    return Speed(statistics.median(walls[1:]), statistics.median(cpus[1:]), walls[0], evidence(epoch()))
 
 
 def isolated(function: Callable[[], Any], method: str = "fork") -> Any:
