@@ -32,7 +32,9 @@ def slow(tmp_path_factory):
 def begun(*arguments, out, env=None):
     """The command, once it is in the middle of its shards."""
     arguments = [Path(sys.executable).with_name("tarred"), "pack", *arguments, out, *SLOW]
-    process = subprocess.Popen(list(map(str, arguments)), stderr=subprocess.PIPE, text=True, process_group=0, env=env)
+    # A shell's background job ignores Ctrl-C, and passes that on.
+    options = {"process_group": 0, "env": env, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = subprocess.Popen(list(map(str, arguments)), stderr=subprocess.PIPE, text=True, **options)
     while not (list(out.glob(".tarred_pack/*-*")) and list(out.glob(".audio*.partial"))):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
