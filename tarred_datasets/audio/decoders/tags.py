@@ -8,11 +8,14 @@ from tarred_datasets.storage.member import Member
 Read: TypeAlias = Callable[[int, int], bytes]
 """Given a position and a size, it returns those bytes, or fewer at the end."""
 
+ID3V1_SIZE = 128
+
 _BLOCK = 1 << 20
 _ZEROS = 1 << 12
 _LONGEST_LYRICS = 1 << 20
 _APE, _APE_FRAMING = b"APETAGEX", 32
 _APE_IS_HEADER = 0x20  # In the last byte of the flags.
+_ID3V1_EXTENSION = 227  # It stands before the tag.
 _ID3V2 = (b"ID3\2", b"ID3\3", b"ID3\4")
 _ID3_HAS_FOOTER = 0x10
 
@@ -45,6 +48,13 @@ def id3v2_size(head: bytes) -> int:
     return framing + sum((byte & 0x7F) << shift for byte, shift in zip(head[6:10], (21, 14, 7, 0), strict=True))
 
 
+def tag_size(head: bytes) -> int:
+    """The size of the ID3 or APE tag that starts with these 32 bytes, or 0. Taggers put them on files of any format."""
+    if head.startswith(_APE):
+        return _APE_FRAMING + int.from_bytes(head[12:16], "little")
+    return ID3V1_SIZE if head.startswith(b"TAG") else id3v2_size(head)
+
+
 def after_tags(read: Read, at: int) -> int:
     """The first position from `at` that is neither in a tag nor a zero. A cut tag takes it past the end."""
     while size := _size(read, at):
@@ -65,15 +75,13 @@ def _size(read: Read, at: int) -> int:
     if head.startswith(b"\0"):
         data = read(at, _ZEROS)
         return len(data) - len(data.lstrip(b"\0"))
-    if head.startswith(b"ID3"):
-        return id3v2_size(head)
-    if head.startswith(b"TAG"):  # ID3v1, or its extension, which stands before it.
-        return 227 if head.startswith(b"TAG+") and read(at + 227, 3) == b"TAG" else 128
-    if head.startswith(_APE) and len(head) == _APE_FRAMING:
-        return _APE_FRAMING + (int.from_bytes(head[12:16], "little") if head[23] & _APE_IS_HEADER else 0)
-    if head.startswith(b"LYRICSBEGIN"):
-        return _lyrics_size(read, at)
-    return 0
+    if head.startswith(b"TAG+") and read(at + _ID3V1_EXTENSION, 3) == b"TAG":
+        return _ID3V1_EXTENSION
+    if head.startswith(_APE) and len(head) < _APE_FRAMING:
+        return 0
+    if head.startswith(_APE) and not head[23] & _APE_IS_HEADER:  # A footer, whose tag lies before it.
+        return _APE_FRAMING
+    return _lyrics_size(read, at) if head.startswith(b"LYRICSBEGIN") else tag_size(head)
 
 
 def _lyrics_size(read: Read, at: int) -> int:

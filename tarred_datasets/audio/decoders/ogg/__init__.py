@@ -6,8 +6,9 @@ import numpy as np
 
 from tarred_datasets.audio.decoders.base import Recording, not_finite
 from tarred_datasets.audio.decoders.ogg.links import Link, Part, count_links, survey
-from tarred_datasets.audio.decoders.ogg.pages import MAGIC, Pages, tag_size
+from tarred_datasets.audio.decoders.ogg.pages import MAGIC, Pages
 from tarred_datasets.audio.decoders.ogg.stream import Stream
+from tarred_datasets.audio.decoders.tags import tag_size
 from tarred_datasets.engine.deferred import Array, Deferred
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member

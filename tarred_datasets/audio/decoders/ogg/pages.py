@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tarred_datasets.audio.decoders.tags import id3v2_size
+from tarred_datasets.audio.decoders.tags import tag_size
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
@@ -65,13 +65,6 @@ def checksum(page: bytes) -> bytes:
 
 def damaged(member: Member, at: int, fault: str) -> DecodeError:
     return DecodeError(f"{member} {fault} at byte {at}. The clip is damaged or cut; replace it.")
-
-
-def tag_size(head: bytes) -> int:
-    """The size of the tag that begins with these 32 bytes, or 0. Taggers put them on files of any format."""
-    if head.startswith(b"APETAGEX"):
-        return 32 + int.from_bytes(head[12:16], "little")
-    return 128 if head.startswith(b"TAG") else id3v2_size(head)
 
 
 class Pages:

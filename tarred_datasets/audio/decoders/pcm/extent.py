@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tarred_datasets.audio.decoders.pcm.headers import Chunking, SizedHeader
-from tarred_datasets.audio.decoders.tags import id3v2_size
+from tarred_datasets.audio.decoders.tags import ID3V1_SIZE, tag_size
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
@@ -13,7 +13,6 @@ _MOST_TAGS = 256
 _SEARCHED = 1 << 10  # So much of the end of a file without a stated size is searched for tags.
 _PIECE = 1 << 16
 _TOO_SHORT_TO_TELL = 8
-_ID3V1_SIZE = 128
 
 _KNOWN_CHUNK = re.compile(rb"LIST|id3 |ID3 |cue |JUNK|smpl|bext|iXML|_PMX|ANNO|COMT|MARK|NAME")
 _TAG_STARTS = (b"LIST", b"id3 ", b"ID3", b"cue ", b"TAG", b"APETAGEX")
@@ -129,12 +128,8 @@ def _past_tags(member: Member, header: SizedHeader, at: int, strict: bool = Fals
 
 
 def _tag_size(lead: bytes, left: int) -> int:
-    """Of an ID3 or APE tag, which may be added to a file of any format. Anything else gives 0."""
-    if lead.startswith(b"TAG") and left == _ID3V1_SIZE:
-        return left
-    if lead.startswith(b"APETAGEX"):
-        return 32 + int.from_bytes(lead[12:16], "little")
-    return id3v2_size(lead)
+    """An ID3v1 tag counts only at the very end, since a chunk's name may start as it does."""
+    return 0 if lead.startswith(b"TAG") and left != ID3V1_SIZE else tag_size(lead)
 
 
 def _chunk_size(lead: bytes, left: int, chunking: Chunking | None) -> int:
