@@ -1,7 +1,7 @@
 """The steps from a member to a clip: decode a part, choose channels, resample, trim."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -10,12 +10,15 @@ import soxr
 from tarred_datasets import arguments
 from tarred_datasets.audio.decode import decode
 from tarred_datasets.audio.decoders.base import MAX_VALUES
-from tarred_datasets.engine.deferred import Array, Deferred, realise
+from tarred_datasets.audio.decoders.pcm.alike import open_alike
+from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.member_columns import MemberColumns
 
 Channels: TypeAlias = str | int | tuple[int, ...] | None
 
+_ANY_MONO = ("average", None, 0)  # The selectors that leave a mono clip as it is.
 _TRIM_FRAME = 2048
 _TRIM_HOP = 512
 _TRIM_DB = 60
@@ -28,13 +31,31 @@ def read_clip(
 ) -> Deferred | Array:
     """Return float32 samples at `rate`. Mono audio that needs no work stays deferred."""
     samples, own_rate = decode(member, offset, duration)
-    if len(samples.shape) > 1 or channels not in ("average", None, 0):
+    if len(samples.shape) > 1 or channels not in _ANY_MONO:
         samples = choose_channels(realise(samples, np.float32), channels, member)
     if own_rate != rate:
         if len(samples) * rate > (MAX_VALUES if rate <= _MOST_UPSAMPLING * own_rate else 1 << 20) * own_rate:
             raise DecodeError(f"{member} claims a rate of {own_rate} Hz, too low for its length. Replace the clip.")
         samples = resample(realise(samples, np.float32), own_rate, rate)
     return trim_silence(realise(samples, np.float32)) if trim else samples
+
+
+def read_clips(
+    members: MemberColumns,
+    offsets: Sequence[float],
+    durations: Sequence[float],
+    rate: int,
+    channels: Channels,
+    trim: bool,
+) -> Stack | list[Deferred | Array]:
+    """`read_clip` for a whole batch."""
+    as_stored = channels in _ANY_MONO and not trim and not any(offset > 0 for offset in offsets)
+    if as_stored and (alike := open_alike(members, durations, rate)):
+        return alike
+    return [
+        read_clip(member, offset, duration, rate, channels, trim)
+        for member, offset, duration in zip(members, offsets, durations, strict=True)
+    ]
 
 
 def as_channels(selector: object) -> Channels:

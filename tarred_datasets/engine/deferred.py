@@ -1,6 +1,7 @@
 """Arrays that are converted only once, straight into their place. This needs no torch, so packing starts quickly."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +30,40 @@ class Deferred:
         """Fill and pad a row of `batch` with each item, of which this is one. A kind may do many at once."""
         for item, row in zip(items, batch, strict=True):
             write_row(item, row, padding)
+
+
+class Stack:
+    """One field of a whole batch: items of one axis, which are written with no Python for each. Indexing gives one."""
+
+    lengths: list[int]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, at: int) -> Any:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def write(self, batch: Array, padding: float) -> None:
+        """Fill and pad a row of `batch` with each item."""
+        raise NotImplementedError
+
+
+class Concatenated(Stack):
+    """Items that lie one after another in `values`."""
+
+    def __init__(self, values: Array, lengths: list[int]) -> None:
+        self._values, self.lengths = values, lengths
+        self._starts = list(itertools.accumulate(lengths, initial=0))
+
+    def __getitem__(self, at: int) -> Array:
+        return self._values[self._starts[at] : self._starts[at + 1]]
+
+    def write(self, batch: Array, padding: float) -> None:
+        batch[:] = padding
+        batch[np.arange(batch.shape[1]) < np.array(self.lengths)[:, None]] = self._values
 
 
 def write_row(item: Any, row: Array, padding: float) -> None:

@@ -1,6 +1,6 @@
 """What the engine has to know of a built-in kind of dataset, beyond its rows, `load` and `collate`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ class Traits:
     sample_rate: int | None = None
     """What `features` must be built for."""
 
-    load_together: Callable[..., list[Any] | None] | None = None
+    load_together: Callable[..., Sequence[Any] | None] | None = None
     """What `load` would give for some rows, from the dataset, those, `OpenFiles`, a source's name and a way to warn.
 
     It takes each step for all rows before the next, which is much quicker. None sends the rows through `load`.

@@ -17,9 +17,9 @@ from tarred_datasets.storage.files import File, OpenFiles, describe
 from tarred_datasets.storage.patterns import PathLike
 
 MOST_READ = 2 << 30
+MARGIN = 1 << 16  # So much is read along with a range, if that makes it the whole member.
 
 _PIECE = 1 << 20
-_MARGIN = 1 << 16  # So much is read along with a range, if that makes it the whole member.
 _ALIGNED = 512  # A range that starts within so many bytes is read from the member's start, which is faster.
 
 Extent: TypeAlias = tuple[int | bytes, int, int, int, int, int]
@@ -118,7 +118,7 @@ class Member:
         Nearly all of a local member is checked as it passes, and so is read only once.
         """
         stop = start + size
-        if self.crc is None or self.is_fetched or self.size - size > _MARGIN or not size:
+        if self.crc is None or self.is_fetched or self.size - size > MARGIN or not size:
             for at in range(start, stop, step):
                 yield self.borrow(at, min(step, stop - at))
             return
@@ -140,7 +140,7 @@ class Member:
         if self.crc is None:
             lead = start if start < _ALIGNED else 0
             return source, self.start + start - lead, lead + size, -1, lead, size
-        if self.size - size <= _MARGIN:
+        if self.size - size <= MARGIN:
             return source, self.start, self.size, self.crc, start, size
         if self.file.origin is None and (self.file, self.start, self.crc) in _passed:
             return source, self.start + start, size, -1, 0, size

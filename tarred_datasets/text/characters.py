@@ -1,13 +1,13 @@
 """Character parsers: a token's ID is its position in `labels`."""
 
-import itertools
 import string
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from tarred_datasets import arguments
-from tarred_datasets.engine.deferred import Array
+from tarred_datasets.engine.deferred import Array, Concatenated
 from tarred_datasets.text.normalise import Normaliser, Warn
 
 _SYMBOLS = {"en": {"+": "plus", "&": "and", "%": "percent"}, "ru": {"+": "плюс"}}
@@ -59,12 +59,12 @@ class CharParser:
         kept = ids[ids != self._blank_id]
         return kept, len(kept) < len(ids)
 
-    def encode_plain(self, texts: Iterable[object]) -> list[Array | None]:
-        """The IDs of each text that has only letters and single spaces, and None for the others."""
-        pieces = [self._plain_ids(text) if type(text) is str else b"" for text in texts]
-        ids = np.frombuffer(b"".join(pieces), np.uint8).astype(np.int64)
-        bounds = itertools.pairwise(itertools.accumulate(map(len, pieces), initial=0))
-        return [ids[start:stop] if stop > start else None for start, stop in bounds]
+    def encode_plain(self, texts: list[Any]) -> Concatenated | None:
+        """The IDs of all, if each is a text of only letters and single spaces."""
+        if set(map(type, texts)) != {str} or not self._plain_ids(" ".join(texts)):
+            return None
+        ids = np.frombuffer("".join(texts).encode().translate(self._lone_ids), np.uint8)
+        return Concatenated(ids.astype(np.int64), list(map(len, texts)))
 
     def vanishing(self, text: str) -> set[str]:
         """The characters of `text` that give no token because they are not labels."""

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tarred_datasets.engine.deferred import Array, Deferred, write_row
+from tarred_datasets.engine.deferred import Array, Deferred, Stack, write_row
 from tarred_datasets.errors import ConfigError, DecodeError
 from tarred_datasets.storage.member import Extent, Member
 
@@ -73,14 +73,10 @@ class KernelClip(Deferred):
         self._finish(_fill((job,), out, 0)[0] if job else _DECLINED, out)
 
     def write_batch(self, items: Sequence[Any], batch: Array, padding: float) -> None:
-        if not variant() or batch.dtype != np.float32:
+        if not fills(batch):
             return super().write_batch(items, batch, padding)
         jobs = tuple([item._job() if isinstance(item, KernelClip) else None for item in items])
-        for row, outcome in enumerate(_fill(jobs, batch, padding)):
-            if jobs[row] is None:
-                write_row(items[row], batch[row], padding)
-            elif outcome != _DONE:
-                items[row]._finish(outcome, batch[row, : len(items[row])])
+        fill_rows(items, jobs, batch, padding)
 
     def _job(self) -> Job | None:
         """It closes no descriptor, so the earlier jobs of a batch stay valid."""
@@ -96,6 +92,20 @@ class KernelClip(Deferred):
                 f"{self.member} has FLAC frames that are missing or out of order, or samples that are out of range. "
                 "The clip is damaged or cut; replace it."
             )
+
+
+def fills(batch: Array) -> bool:
+    return bool(variant()) and batch.dtype == np.float32
+
+
+def fill_rows(items: Sequence[Any] | Stack, jobs: tuple[Job | None, ...], batch: Array, padding: float) -> None:
+    """Run each row's job. An item is asked for only where it has none, or the kernel leaves it."""
+    outcomes = _fill(jobs, batch, padding)
+    for row, outcome in enumerate(outcomes if any(outcomes) else ()):
+        if jobs[row] is None:
+            write_row(items[row], batch[row], padding)
+        elif outcome != _DONE:
+            items[row]._finish(outcome, batch[row, : len(items[row])])
 
 
 def _fill(jobs: tuple[Job | None, ...], batch: Array, padding: float) -> bytes:

@@ -100,8 +100,9 @@ class ListedRows(Rows):
     def line(self, row: int) -> Line:
         return Line(self.manifest, self._order.item(self._places.item(row)))
 
-    def lines(self, rows: list[int]) -> list[Line]:
-        return [Line(self.manifest, number) for number in self._order[self._places[rows]].tolist()]
+    def entries_of(self, rows: list[int]) -> list[int]:
+        entries: list[int] = self._order[self._places[rows]].tolist()
+        return entries
 
     def file_id(self, row: int) -> str:
         return str(self.manifest.field[FILE_ID](self.entry(row)))

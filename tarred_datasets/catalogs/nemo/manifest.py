@@ -82,6 +82,9 @@ class AudioManifest(Lines):
         array: NDArray[np.float64] = self.table[name].chunk(0).to_numpy()
         return array
 
+    def numbers_at(self, name: str, lines: list[int]) -> list[float]:
+        return list(map(self.field[name], lines)) if name in self.names else [math.nan] * len(lines)
+
     def beside(self, line: int, path: str) -> str:
         """A path from the line, made absolute if it exists beside the line's manifest."""
         near = os.path.join(os.path.dirname(self.files[self.file_of(line)].location), path)

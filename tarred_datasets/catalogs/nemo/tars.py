@@ -1,10 +1,10 @@
 """The join of manifest lines with tar members: a row for each line, in shard order and then manifest order."""
 
 import bisect
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows
@@ -17,18 +17,21 @@ from tarred_datasets.formats.shard_lists import ShardList, row_picks
 from tarred_datasets.formats.tar_index import index_of, indexes_of
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles
-from tarred_datasets.storage.member import Member, Span
+from tarred_datasets.storage.member import Span
+from tarred_datasets.storage.member_columns import NO_CRC, MemberColumns
 
 _REMEMBERED_SHARDS = 1024  # At 24 bytes a line, that is 48 MB for shards of 2,000.
+_SPAN = struct.Struct("3q")  # The start, the size, and the CRC-32 or `NO_CRC`.
 
 
 class _Joined(NamedTuple):
     """Where one shard's lines are, in manifest order, and what is wrong with those that are nowhere."""
 
     file: File
-    spans: NDArray[np.int64]  # The start, the size, and the CRC-32 or -1, of each line.
+    spans: bytes  # A `_SPAN` for each line.
     faults: dict[int, Mismatch]
     damage: str
+    is_sound: bool
 
 
 class ManifestTars(ListedCatalog):
@@ -67,13 +70,13 @@ class ManifestTars(ListedCatalog):
                 f"{self.manifest.place(line)} lists {name!r}, which none of the {shard} shards holds. "
                 "Give all of the manifest's shards, or remove the line."
             )
-        file, spans, faults, damage = self._joined.get(shard) or self._join(shard)
+        file, spans, faults, damage, _ = self._joined.get(shard) or self._join(shard)
         if damage and (self._strict or row in faults):
             raise ShardError(damage if self._strict else f"{name!r} is lost: {damage}")
         if row in faults:
             raise ShardError(f"{self.manifest.place(line)} lists {name!r}, {faults[row].why}")
-        start, size, crc = spans[row].tolist()
-        return {AUDIO: Span(file, start, size, name, None if crc < 0 else crc)}
+        start, size, crc = _SPAN.unpack_from(spans, _SPAN.size * row)
+        return {AUDIO: Span(file, start, size, name, None if crc == NO_CRC else crc)}
 
     def rows(self, selection: Selection[Any]) -> ListedRows:
         """What is already known to be wrong with a selected line is raised now."""
@@ -98,27 +101,34 @@ class ManifestTars(ListedCatalog):
         members, faults = np.arange(len(paths)), dict[int, Mismatch]()
         if paths != index.names or len(set(paths)) < len(paths):
             index, members, faults = match_with_links(paths, index, self.tars[shard].location)
-        stored = [-1 if crc is None else crc for crc in index.crcs]
+        stored = [NO_CRC if crc is None else crc for crc in index.crcs]
         spans = np.column_stack([np.array([*column, 0]) for column in (index.starts, index.sizes, stored)])[members]
         # `tarred verify` marks the sound lines of a damaged shard, and then the damage is no news.
         known = index.damage and not faults and all(map(self.manifest.field["_salvaged"], lines))
-        return self._joined.remember(shard, _Joined(index.file, spans, faults, "" if known else index.damage))
+        damage = "" if known else index.damage
+        joined = _Joined(index.file, spans.tobytes(), faults, damage, is_sound=not (faults or damage))
+        return self._joined.remember(shard, joined)
 
 
 class _TarRows(ListedRows):
     catalog: ManifestTars
 
-    def main_members(self, rows: list[int], files: OpenFiles) -> list[Member]:
-        """Straight from the join, for shards that are known and wholly sound."""
-        places, name_of = self._places[rows], self.manifest.field["audio_filepath"]
-        starts, known, verify = self.starts, self.catalog._joined, self.verify_checksums
-        members = []
-        for row, place, line in zip(rows, places.tolist(), self._order[places].tolist(), strict=True):
-            shard = bisect.bisect_right(starts, place) - 1
+    def main_members(self, rows: list[int], files: OpenFiles) -> MemberColumns:
+        """Straight from the join, if all their shards are known and wholly sound."""
+        places, spans, bounds, known = [], [], self.starts, self.catalog._joined
+        for place in self._places[rows].tolist():
+            shard = bisect.bisect_right(bounds, place) - 1
             joined = known.get(shard)
-            if joined is None or joined.faults or joined.damage:
-                members.append(self.member(row, files))
-                continue
-            start, size, crc = joined.spans[place - starts[shard]].tolist()
-            members.append(Member(files, joined.file, name_of(line), start, size, crc if verify and crc >= 0 else None))
-        return members
+            if joined is None or not joined.is_sound:
+                return super().main_members(rows, files)
+            places.append(joined.file)
+            spans.append(_SPAN.unpack_from(joined.spans, _SPAN.size * (place - bounds[shard])))
+        starts, sizes, crcs = zip(*spans, strict=True)
+        return MemberColumns(
+            files,
+            places,
+            lambda at: self.manifest.field["audio_filepath"](self.entry(rows[at])),
+            starts,
+            sizes,
+            crcs if self.verify_checksums else [NO_CRC] * len(rows),
+        )

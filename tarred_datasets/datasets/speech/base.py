@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterable, Sized
+from collections.abc import Callable, Collection, Iterable, Sequence, Sized
 from functools import partial
 from typing import Any, Unpack
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.audio.augment.augmentor import is_built_in, longest_after
-from tarred_datasets.audio.clips import Channels, as_channels, read_clip
+from tarred_datasets.audio.clips import Channels, as_channels, read_clip, read_clips
 from tarred_datasets.audio.decode import probe
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.catalogs.nemo.listed import ListedCatalog, ListedRows
@@ -22,7 +22,7 @@ from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.context import Context, skip_seeding
 from tarred_datasets.engine.costs import Cost
-from tarred_datasets.engine.deferred import Array, Deferred, realise
+from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
 from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.engine.reading.reader import DATA_FAULTS
 from tarred_datasets.engine.traits import Traits
@@ -66,26 +66,24 @@ class SpeechDataset(TarredDataset):
         """An unfinished sample."""
         raise NotImplementedError
 
-    def _load_together(self, rows: list[int], files: OpenFiles, source: str | None, warn: Warn) -> list[Any] | None:
+    def _load_together(self, rows: list[int], files: OpenFiles, source: str | None, warn: Warn) -> Sequence[Any] | None:
         """Only where no step needs a sample's context."""
         plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
         if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
             return None
-        members, lines = self.rows.main_members(rows, files), self.rows.lines(rows)
-        manifest, numbers = self.rows.manifest, [line.number for line in lines]
-        offsets = map(manifest.field["offset"], numbers)
-        durations = [0] * len(rows) if manifest.whole_clips else map(manifest.field["duration"], numbers)
-        rate, channels, trim = self.featurizer.sample_rate, self._channels, self.trim
-        clips = [
-            read_clip(member, offset or 0, duration or 0, rate, channels, trim)
-            for member, offset, duration in zip(members, offsets, durations, strict=True)
-        ]
-        return self._samples(rows, lines, clips, source, warn)
+        manifest, members, entries = self.rows.manifest, self.rows.main_members(rows, files), self.rows.entries_of(rows)
+        offsets = manifest.numbers_at("offset", entries)
+        durations = [0.0] * len(rows) if manifest.whole_clips else manifest.numbers_at("duration", entries)
+        clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
+        return self._samples(rows, entries, clips, source, warn)
 
     def _samples(
-        self, rows: list[int], lines: list[Line], clips: list[Any], source: str | None, warn: Warn
-    ) -> list[Any]:
-        return [self._sample(row, line, clip, source, warn) for row, line, clip in zip(rows, lines, clips, strict=True)]
+        self, rows: list[int], entries: list[int], clips: Stack | list[Any], source: str | None, warn: Warn
+    ) -> Sequence[Any]:
+        return [
+            self._sample(row, Line(self.rows.manifest, entry), clip, source, warn)
+            for row, entry, clip in zip(rows, entries, clips, strict=True)
+        ]
 
     def _traits(self, batch_format: str, **others: Any) -> Traits:
         rate = self.featurizer.sample_rate

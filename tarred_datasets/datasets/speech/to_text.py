@@ -12,10 +12,10 @@ import torch
 from tarred_datasets.catalogs.nemo.audio_text import ASRAudioText, AudioText, AudioTextByFields
 from tarred_datasets.catalogs.opening import Data, open_speech
 from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
-from tarred_datasets.engine.collation.padding import Allocate, columns, pad
+from tarred_datasets.engine.collation.padding import Allocate, SampleColumns, columns, pad
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.costs import Cost
-from tarred_datasets.engine.deferred import Array, Deferred, realise
+from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
 from tarred_datasets.engine.lines import Line
 from tarred_datasets.formats.json_lines import ParseFunc
 from tarred_datasets.plan.hashing import Floats
@@ -113,19 +113,22 @@ class _TarredAudioToTextDataset(SpeechDataset):
         return clip, None, tokens, None
 
     def _samples(
-        self, rows: list[int], lines: list[Line], clips: list[Any], source: str | None, warn: Warn
-    ) -> list[Any]:
+        self, rows: list[int], entries: list[int], clips: Stack | list[Any], source: str | None, warn: Warn
+    ) -> Sequence[Any]:
+        manifest, no_lengths = self.rows.manifest, [None] * len(rows)
+        tokens = self._plain_tokens(entries) or [self._tokens(Line(manifest, entry), warn) for entry in entries]
+        ids = [[self.rows.kept_index(row) for row in rows]] if self.return_sample_id else []
+        samples = SampleColumns(clips, no_lengths, tokens, no_lengths, *ids)
+        is_ours = getattr(self.collate, "__func__", None) is _TarredAudioToTextDataset.collate
+        return samples if is_ours else list(samples)  # A subclass's may sort the list.
+
+    def _plain_tokens(self, entries: list[int]) -> Stack | None:
         """Plain transcripts become characters all at once."""
         parser, manifest = self.manifest_processor.parser, self.rows.manifest
-        adds_more = self.return_sample_id or self.bos_id is not None or self.eos_id is not None
-        if type(parser) is not CharParser or adds_more or "token_labels" in manifest.names:
-            return super()._samples(rows, lines, clips, source, warn)
-        text_of = manifest.field[self._transcripts.text_field]
-        plain = parser.encode_plain([text_of(line.number) for line in lines])
-        return [
-            (clip, None, self._tokens(line, warn) if tokens is None else tokens, None)
-            for line, clip, tokens in zip(lines, clips, plain, strict=True)
-        ]
+        has_ends = self.bos_id is not None or self.eos_id is not None
+        if type(parser) is not CharParser or has_ends or "token_labels" in manifest.names:
+            return None
+        return parser.encode_plain(list(map(manifest.field[self._transcripts.text_field], entries)))
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
         audio, tokens = torch.from_numpy(realise(sample[0], np.float32)), torch.from_numpy(sample[2])

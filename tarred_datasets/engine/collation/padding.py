@@ -1,13 +1,14 @@
 """Samples to padded batches, in memory from an allocator."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from tarred_datasets.engine.deferred import Array, Deferred
+from tarred_datasets.engine.deferred import Array, Deferred, Stack
 
 F = TypeVar("F", bound=Callable[..., Any])
 Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], Array]
@@ -26,8 +27,27 @@ def is_direct(collate_fn: object) -> bool:
     return getattr(collate_fn, "direct", False) is True
 
 
-def columns(samples: Sequence[Any], fields: int) -> list[tuple[Any, ...]]:
-    """Samples that are tuples of at least so many fields, as one tuple per field."""
+class SampleColumns(Sequence[tuple[Any, ...]]):
+    """Samples that are tuples, held as a list or a `Stack` for each field."""
+
+    def __init__(self, *fields: Sequence[Any] | Stack) -> None:
+        self.fields = list(fields)
+
+    def __len__(self) -> int:
+        return len(self.fields[0])
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._samples[at]
+
+    @cached_property
+    def _samples(self) -> list[tuple[Any, ...]]:
+        return list(zip(*self.fields, strict=True))
+
+
+def columns(samples: Sequence[Any], fields: int) -> list[Any]:
+    """Samples that are tuples of at least so many fields, as one sequence per field."""
+    if type(samples) is SampleColumns:
+        return samples.fields
     if not isinstance(samples[0], tuple | list) or len(samples[0]) < fields:
         raise ValueError(
             f"The built-in collation needs tuples that start with the dataset's own {fields} fields. "
@@ -50,9 +70,13 @@ def require_same_inner_shape(shapes: Sequence[Sequence[int]]) -> None:
 
 
 def pad(
-    items: Sequence[Deferred | Array | torch.Tensor], dtype: DTypeLike, allocate: Allocate, value: float = 0
+    items: Sequence[Deferred | Array | torch.Tensor] | Stack, dtype: DTypeLike, allocate: Allocate, value: float = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Stack items, padded on the right of their first axis, and return them with their int64 lengths."""
+    if isinstance(items, Stack):
+        batch = allocate((len(items), max(items.lengths)), dtype)
+        items.write(batch, value)
+        return torch.from_numpy(batch), torch.from_numpy(np.array(items.lengths, np.int64))
     shapes = [item.shape for item in items]
     require_same_inner_shape(shapes)
     lengths = [shape[0] for shape in shapes]

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from tarred_datasets.engine.collation.batching import Collation
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context, generator, seeded_from
 from tarred_datasets.engine.reading.heap import keep_freed_memory
-from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.reading.sources import Source, Sources
 from tarred_datasets.engine.reading.stats import Report, Skipped
 from tarred_datasets.errors import DecodeError, ManifestError, ShardChanged, ShardError
 from tarred_datasets.plan.deal import REPEAT
@@ -100,18 +100,24 @@ class Reader:
             for span in dict.fromkeys((member.file, member.start, member.size) for member in members):
                 self._files.announce(*span)
 
-    def _unfinished(self, task: Task, report: Report) -> list[Any]:
+    def _unfinished(self, task: Task, report: Report) -> Sequence[Any]:
         samples: list[Any] = [None] * len(task.draws)
         for source, places, rows in self._sources.by_source(task.draws):
-            loaded = None
-            if source.transform is None and (together := source.dataset.engine_traits.load_together):
-                try:
-                    loaded = together(source.dataset, rows, self._files, source.name, report.notices.setdefault)
-                except StopIteration as error:
-                    raise stray_stop("loading a batch") from error
+            loaded = self._load_together(source, rows, report)
+            if loaded is not None and len(self._sources.sources) == 1:
+                return loaded
             for at, place in enumerate(places):
                 samples[place] = loaded[at] if loaded else self._load(task.draws[place], task, report, finish=False)
         return samples
+
+    def _load_together(self, source: Source, rows: list[int], report: Report) -> Sequence[Any] | None:
+        together = source.dataset.engine_traits.load_together
+        if together is None or source.transform is not None:
+            return None
+        try:
+            return together(source.dataset, rows, self._files, source.name, report.notices.setdefault)
+        except StopIteration as error:
+            raise stray_stop("loading a batch") from error
 
     def _load(self, draw: int, task: Task, report: Report, finish: bool) -> Any:
         number, source, row = self._sources.resolve(draw)
@@ -128,7 +134,7 @@ class Reader:
         except StopIteration as error:
             raise stray_stop(f"loading {self._sources.key(draw)}") from error
 
-    def _collate(self, samples: list[Any], task: Task, allocate: Allocate, report: Report) -> Any:
+    def _collate(self, samples: Sequence[Any], task: Task, allocate: Allocate, report: Report) -> Any:
         try:
             if self._collation.function is None and not self._collation.features:
                 return self._sources.collate(samples, allocate, self._collation)

@@ -45,6 +45,7 @@ _STAGES = {
     "engine.collation.": Stage.BATCHING,
     "formats.pickles.": Stage.DECODING,
     "storage.": Stage.READING,
+    "text.characters.encode_plain": Stage.TOKENIZING,
     "text.line_tokenizer.": Stage.TOKENIZING,
     "text.transcripts.tokens": Stage.TOKENIZING,
 }

@@ -28,6 +28,10 @@ def open(member: Member, head: bytes) -> Recording | None:
     return wav and WavRecording(member, wav)
 
 
+def kernel_coding(wav: Wav) -> int:
+    return _ENCODINGS[wav.encoding][0]
+
+
 class WavRecording(Recording):
     __slots__ = ("_member", "_wav", "channels", "frames", "rate")
 
@@ -54,7 +58,7 @@ class WavSamples(kernel.KernelClip):
         self.start = start + first * channels * encoding[1]
         self.size = frames * channels * encoding[1]
         self.shape = (frames,) if channels == 1 else (frames, channels)
-        self.work = _ENCODINGS[encoding][0], frames * channels, 0, 0, 0, 0
+        self.work = kernel_coding(wav), frames * channels, 0, 0, 0, 0
         self._encoding = encoding
 
     def write_without_kernel(self, out: Array) -> None:
