@@ -15,6 +15,7 @@ import numpy as np
 from tarred_datasets import arguments
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context
+from tarred_datasets.engine.costs import ShardCost
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.direct.epochs import Progress
 from tarred_datasets.engine.reading.sources import Source, Sources
@@ -23,6 +24,7 @@ from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.plan.sampling import Sampled, sample
+from tarred_datasets.plan.state import Identity
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike
 
@@ -161,6 +163,14 @@ class CatalogDataset(Dataset):
             return self._shards()
         picks = self.rows.picks or [(0, len(self.rows), 1.0, True)]
         return sample(self.rows.shard_bounds, self._shards(), picks, self._epoch_size, self.seed)
+
+    def _cost_by_shard(self, name: str) -> ShardCost | None:
+        """`cost(name)` shard by shard, for all of `rows`. None where only the whole column can be had."""
+        return None
+
+    def _summary_identity(self) -> Identity:
+        """What a state records of large data. It tells apart what `_state_identity` does, from the shards' summaries."""
+        return self._state_identity()
 
     def _describe(self) -> object:
         shards = self._shards()

@@ -1,12 +1,15 @@
 """The numbers that a plan asks of each row, and the check of a dataset's answer."""
 
 import enum
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.histogram import Histogram
 
 
 class Cost(enum.StrEnum):
@@ -21,6 +24,14 @@ class Cost(enum.StrEnum):
 
     SECONDS = "seconds"
     """Its seconds before augmentation, for mixing by hours."""
+
+
+class ShardCost(NamedTuple):
+    """A cost that can be had without a column of all rows. Shards are numbered as in `Rows.shard_bounds`."""
+
+    histogram: Histogram
+    of_shard: Callable[[int], Floats]
+    """The checked costs of one shard's rows, equal to their part of the dataset's `cost`."""
 
 
 def checked_cost(given: object, origin: str, rows: Rows, chosen: Ints | None) -> Floats:

@@ -46,12 +46,17 @@ class Sampled:
     def shards(self) -> int:
         return self.base.shards
 
-    def draws(self, seed: int | None, epoch: int, salt: int) -> Ints:
+    def ranges(self, seed: int | None, epoch: int, salt: int) -> tuple[Ints, Ints, Ints]:
+        """The epoch as ranges of rows in shard order: their starts, their stops, and the occurrence of each."""
         subseed = derive(self.seed if seed is None else seed, epoch, salt, Use.PICKS)
         ranges: list[tuple[int, int, int]] = []
         for number, quota in enumerate(self.quotas):
             ranges.extend(_ranges(quota, derive(subseed, number)))
         starts, stops, occurrences = np.array(ranges)[permutation(subseed, len(ranges))].T
+        return starts, stops, occurrences
+
+    def draws(self, seed: int | None, epoch: int, salt: int) -> Ints:
+        starts, stops, occurrences = self.ranges(seed, epoch, salt)
         places = spell_ranges(starts, stops)
         rows = places if self.base.by_shard is None else self.base.by_shard[places]
         draws: Ints = rows + np.repeat(occurrences * self.rows, stops - starts)
