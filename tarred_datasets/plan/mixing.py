@@ -23,6 +23,18 @@ def apportion(total: int, weights: Sequence[float]) -> list[int]:
     return shares
 
 
+def spread(counts: Sequence[int], part: int) -> list[int]:
+    """How many of each count are among the first `part`, when all are spread evenly: 5 of [6, 3, 1] is [3, 2, 0].
+
+    Unlike `apportion`, it never gives a count less of a larger part.
+    """
+    left, shares = sum(counts), []
+    for count in counts:
+        shares.append((2 * part * count + left) // (2 * left) if left else 0)
+        part, left = part - shares[-1], left - count
+    return shares
+
+
 class _Source(NamedTuple):
     """One source of a mixture, which gives `per_epoch` draws. `first_row` is in the mixture's numbering."""
 

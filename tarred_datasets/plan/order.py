@@ -12,20 +12,22 @@ import numpy as np
 from tarred_datasets.plan.hashing import Ints, Use, derive, hashes, permutation
 
 
-class Population(Protocol):
-    """The rows that epochs draw from, and the rule by which they do."""
-
+class Sharded(Protocol):
     @property
     def rows(self) -> int:
         """How many rows there are to draw from."""
 
     @property
-    def size(self) -> int:
-        """How many draws an epoch has."""
-
-    @property
     def shards(self) -> int:
         """How many shards hold the rows."""
+
+
+class Population(Sharded, Protocol):
+    """The rows that epochs draw from, and the rule by which they do."""
+
+    @property
+    def size(self) -> int:
+        """How many draws an epoch has."""
 
     @property
     def source_ends(self) -> Ints | None:

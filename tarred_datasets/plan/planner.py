@@ -13,7 +13,7 @@ from tarred_datasets.plan.batches import Batcher
 from tarred_datasets.plan.deal import Deal
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.limits import FULL_BATCH, Costs, Limits
-from tarred_datasets.plan.order import Population
+from tarred_datasets.plan.order import Population, Sharded
 from tarred_datasets.plan.setup import Setup
 
 # A window is what a rank reads from at one time, so a larger one keeps more shards in use. These are trade-offs.
@@ -62,7 +62,7 @@ class _Latest(NamedTuple):
     deal: Deal
 
 
-def window_rows(population: Population, least: int, bucketing: bool) -> int:
+def window_rows(population: Sharded, least: int, bucketing: bool) -> int:
     """About how many draws are shuffled, and sorted, together. The bounds in shards overrule `least`."""
     per_shard = ceil_div(population.rows, population.shards)
     wanted = max(least, _BUCKETING_WINDOW_ROWS if bucketing else _WINDOW_ROWS)
@@ -139,6 +139,11 @@ class Planner:
         if shape.size is None:
             deal = self._first_that_fits(deal, may_reuse_probe=False)
         return deal
+
+    def fitted(self, order: Ints, subseed: int, steps: int, size: int | None) -> Deal:
+        """Plan an order in a given number of steps. If those are too few, the deal's `needed` says so."""
+        deal = self._deal(order, subseed, _Shape(steps, size))
+        return deal if size else self._first_that_fits(deal, may_reuse_probe=False)
 
     @functools.cached_property
     def _shape(self) -> _Shape:

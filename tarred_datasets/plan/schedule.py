@@ -16,10 +16,15 @@ from tarred_datasets.plan.setup import Setup
 
 
 class Phase(NamedTuple):
-    """The part of an epoch under one set-up. `delivered` counts batches over all streams, step by step."""
+    """The part of an epoch under one set-up. `delivered` counts batches over all streams, step by step.
+
+    `ranks` is the size of the world that agreed on the phase's steps under `replicate`, or 0 if that is not known or
+    makes no difference.
+    """
 
     setup: Setup
     delivered: int
+    ranks: int = 0
 
 
 class Schedule:
@@ -75,11 +80,19 @@ class Schedule:
     def history(self, taken: int) -> list[Phase]:
         """The epoch so far, once `taken` of these steps are delivered."""
         delivered = (self._done + taken) * self._sharing_ranks
-        return [*self._earlier, Phase(self.setup, delivered)] if delivered else self._earlier
+        ranks = self._world_size if self._is_uneven else 0
+        return [*self._earlier, Phase(self.setup, delivered, ranks)] if delivered else self._earlier
+
+    @property
+    def _is_uneven(self) -> bool:
+        """Whether each rank has consumed its own number of samples, as under `replicate` and a padded cap."""
+        setups = [*(phase.setup for phase in self._earlier), self.setup]
+        return bool(self.setup.replicate and self._earlier and not all(setup.by_count for setup in setups))
 
     def _can_continue(self, phase: Phase) -> bool:
         """Whether the phase has this set-up, and stopped where these ranks would each have had as many batches."""
-        return phase.setup == self.setup and phase.delivered % self._sharing_ranks == 0
+        same_ranks = phase.ranks in (0, self._world_size)
+        return phase.setup == self.setup and same_ranks and phase.delivered % self._sharing_ranks == 0
 
     @cached_property
     def _streams(self) -> list[Batches]:
@@ -89,20 +102,21 @@ class Schedule:
     def _deal(self) -> Deal:
         """This phase's deal. The first phase plans the whole epoch, and each later one what the one before left."""
         setups = [*(phase.setup for phase in self._earlier), self.setup]
-        # Under replicate and a padded cap, each rank has consumed its own number of samples, so the steps that are
-        # left can be agreed on only by replaying every rank.
-        uneven = self.setup.replicate and self._earlier and not all(setup.by_count for setup in setups)
-        salts = range(self._world_size) if uneven else [self.salt]
+        worlds = [*(phase.ranks or self._world_size for phase in self._earlier), self._world_size]
+        # Uneven ranks can agree on the steps that are left only by replaying every one of them.
+        salts = range(max(worlds)) if self._is_uneven else [self.salt]
         planner = self.planner.under(setups[0])
         deals = {salt: planner.epoch(self.epoch, salt) for salt in salts}
         for number, (ended, setup) in enumerate(zip(self._earlier, setups[1:], strict=True), 1):
             planner = self.planner.under(setup)
             for salt, deal in deals.items():
                 deals[salt] = planner.rest(_undelivered(deal, ended), derive(setup.seed, self.epoch, salt, number))
+            # A rank that joined later had no say, and replays this phase at its own length.
+            present = {salt: deal for salt, deal in deals.items() if salt < worlds[number] or not self._is_uneven}
             # Ranks that may drop draws come down to the shortest. Otherwise all go up to the longest.
-            steps_of_ranks = [deal.steps for deal in deals.values()]
+            steps_of_ranks = [deal.steps for deal in present.values()]
             steps = min(steps_of_ranks) if setup.drop_last and setup.by_count else max(steps_of_ranks)
-            deals = {salt: replace(deal, steps=steps) for salt, deal in deals.items()}
+            deals |= {salt: replace(deal, steps=steps) for salt, deal in present.items()}
         return deals[self.salt]
 
 

@@ -1,8 +1,9 @@
 """All that a plan depends on, besides the data and the epoch."""
 
+import json
 import numbers
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tarred_datasets import arguments
@@ -100,6 +101,21 @@ class Setup:
         if self.batch_tokens or any(len(bounds) > 1 for bounds in self.bucket_duration_bins):
             used.add("tokens")
         return used
+
+
+def setup_changes(setup: Setup, before: Setup | None = None) -> dict[str, Any]:
+    """As JSON, the settings that differ from those of `before`, or else from the defaults."""
+    known = _settings(before)
+    changes = {name: value for name, value in asdict(setup).items() if value != known[name]}
+    return dict(json.loads(json.dumps(changes)))
+
+
+def setup_from(changes: Mapping[str, Any], before: Setup | None = None) -> Setup:
+    return Setup(**{**_settings(before), **changes})
+
+
+def _settings(setup: Setup | None) -> dict[str, Any]:
+    return asdict(setup) if setup else asdict(Setup(batch_size=1)) | {"batch_size": None}
 
 
 def _batch_size(name: str, value: Any) -> int:

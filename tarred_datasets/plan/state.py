@@ -1,13 +1,12 @@
 """A place in an epoch as a small JSON-able dict, and back.
 
 A state holds no sample lists: it names each set-up of the epoch so far and the batches delivered under it, and the
-plans are replayed. Under "segments", a phase is [delivered, streams, the settings that differ from the phase before].
+plans are replayed. Under "segments", a phase is [delivered, streams, the settings that differ from the phase before],
+and then its `ranks` where it has them.
 """
 
-import json
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from tarred_datasets.errors import StateError
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Phase
-from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.setup import MOST_STREAMS, setup_changes, setup_from
 from tarred_datasets.plan.versions import PLANNERS, version_of
 
 VERSION = 2
@@ -27,7 +26,6 @@ _UPGRADES: dict[int, Callable[[Mapping[str, Any]], Mapping[str, Any]]] = {
     1: lambda stored: {**stored, "columns": {}},
     VERSION: lambda stored: stored,
 }
-_DEFAULTS: dict[str, Any] = asdict(Setup(batch_size=1)) | {"batch_size": None}
 
 
 class Identity(NamedTuple):
@@ -47,12 +45,11 @@ class State(NamedTuple):
     costs: Mapping[str, int]
 
     def to_dict(self) -> dict[str, Any]:
-        phases, before = [], _DEFAULTS
-        for setup, delivered in self.history:
-            settings = asdict(setup)
-            changes = {name: value for name, value in settings.items() if value != before[name] and name != "streams"}
-            phases.append([delivered, setup.streams, json.loads(json.dumps(changes))])
-            before = settings
+        phases, before = [], None
+        for setup, delivered, ranks in self.history:
+            changes = {name: value for name, value in setup_changes(setup, before).items() if name != "streams"}
+            phases.append([delivered, setup.streams, changes, *([ranks] if ranks else [])])
+            before = setup
         return {
             "version": VERSION,
             "planner": version_of(self.planner),
@@ -72,10 +69,11 @@ class State(NamedTuple):
                     f"reads the formats {list(_UPGRADES)} and the planners {list(PLANNERS)}. Upgrade tarred_datasets."
                 )
             stored = _UPGRADES[stored["version"]](stored)
-            history, settings = [], _DEFAULTS
-            for delivered, streams, changes in stored["segments"]:
-                settings = {**settings, **changes, "streams": streams}
-                history.append(Phase(Setup(**settings), arguments.whole("a count of batches", delivered, 1)))
+            history, setup = [], None
+            for delivered, streams, changes, *ranks in stored["segments"]:
+                setup = setup_from({**changes, "streams": streams}, setup)
+                batches = arguments.whole("a count of batches", delivered, 1)
+                history.append(Phase(setup, batches, *(_ranks(count) for count in ranks)))
             epoch, data = (
                 arguments.whole("epoch", stored["epoch"]),
                 Identity(str(stored["data"]), {**stored["columns"]}),
@@ -86,6 +84,12 @@ class State(NamedTuple):
                 f"This is not a state of this package ({type(error).__name__}: {error}). "
                 "Pass what state_dict() returned, unchanged."
             ) from None
+
+
+def _ranks(stored: Any) -> int:
+    if arguments.whole("a count of ranks", stored, 1) > MOST_STREAMS:
+        raise ValueError(f"it names {stored} ranks")
+    return int(stored)
 
 
 def checksum(cost: Floats) -> int:
