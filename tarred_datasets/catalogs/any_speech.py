@@ -1,17 +1,22 @@
-"""Any catalog as speech: its tables as one manifest, which the filters and NeMo's collections work on."""
+"""Any catalog as speech: its tables as a manifest, which the filters and NeMo's collections work on."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
+from tarred_datasets.catalogs.nemo.fields import with_checked_columns
 from tarred_datasets.catalogs.nemo.listed import ListedCatalog
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest, combine, with_checked_columns
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.catalogs.nemo.pages import SKIPME, Listing, Pages, StoredPages
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.lines import FILE_ID, accessors
 from tarred_datasets.engine.rows import Rows
+from tarred_datasets.engine.tally import Tally
 from tarred_datasets.formats import columns
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.storage.blocks import Blocks, BlockWriter, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.member import Span
@@ -20,7 +25,8 @@ from tarred_datasets.storage.member import Span
 class AsSpeech(ListedCatalog):
     def __init__(self, catalog: Catalog) -> None:
         self._rows = Rows(catalog)
-        super().__init__(_CatalogManifest(self._rows), np.arange(len(self._rows), dtype=np.int32), self._rows.starts)
+        manifest = _CatalogManifest(self._rows)
+        super().__init__(manifest, manifest.pages.group_ids.astype(np.int64), len(self._rows.shards))
 
     def shards(self) -> Sequence[File | None]:
         return self._rows.shards
@@ -29,22 +35,31 @@ class AsSpeech(ListedCatalog):
         return self._rows.spans(shard, row)
 
 
-class _CatalogManifest(AudioManifest):
-    """A line without a `duration` is read to its end, and one without an `audio_filepath` has its file ID there."""
+class _CatalogManifest(PagedManifest):
+    """Where the summaries leave anything to be found out, the pass that finds it stores the tables too."""
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        super().__init__(rows.derive("manifest", None, self._build), [File(rows.shard_name(0), 0, 0)], None)
+        stated = rows.summaries
+        if rows.catalog.unique_file_ids and stated.digest and stated.durations and SKIPME not in rows.column_names:
+            pages: Pages = _StatedPages(rows, stated.durations)
+        else:
+            pages = StoredPages(rows.derive_blocks("manifest", "pages", self._write))
+        super().__init__(pages, [File(rows.shard_name(0), 0, 0)], None)
 
-    @cached_property
-    def field(self) -> dict[str, columns.Column]:
-        return accessors(self.table)
+    @staticmethod
+    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
+        return accessors(table)
 
-    def file_ids(self) -> pa.Array:
-        return self.table[FILE_ID].chunk(0)
+    @staticmethod
+    def file_ids_of(table: pa.Table) -> pa.Array:
+        return columns.whole(table[FILE_ID])
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self._rows.derive(kind, ["as speech", key], build, quiet)
+
+    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+        return self._rows.derive_blocks(kind, ["as speech", key], write)
 
     def place(self, line: int) -> str:
         return self._rows.place(line)
@@ -52,7 +67,42 @@ class _CatalogManifest(AudioManifest):
     def beside(self, line: int, path: str) -> str:
         return path
 
-    def _build(self) -> pa.Table:
-        table = self._rows.join_tables()
-        paths = {} if "audio_filepath" in table.column_names else {"audio_filepath": table[FILE_ID]}
-        return combine([with_checked_columns(table, paths, self.place)])
+    def _write(self, writer: BlockWriter) -> None:
+        def stretches() -> Iterator[Stretch]:
+            for shard in np.flatnonzero(np.diff(self._rows.starts)).tolist():
+                table = _as_lines(self._rows, self._rows.summaries.table(shard), shard)
+                yield Stretch(table, np.zeros(len(table), int), np.full(len(table), float(shard)))
+
+        arrange(stretches(), np.zeros(1, int), self.file_ids_of, writer, {})
+
+
+class _StatedPages(Pages):
+    """Each shard is a page, which the catalog makes when it is read."""
+
+    def __init__(self, rows: Rows, durations: Tally) -> None:
+        self._rows = rows
+        self.schema = _as_lines(rows, rows.schema.empty_table(), 0).schema
+        self.bounds = [0, len(rows)]
+        self.durations, self.resolution = durations, rows.summaries.resolution
+        self.sizes = durations.rows
+        self.groups = np.arange(len(self.sizes))
+        self.group_ids = self.groups.astype(float)
+
+    def table(self, page: int) -> pa.Table:
+        return _as_lines(self._rows, self._rows.summaries.table(page), page)
+
+    def listing(self, page: int) -> Listing:
+        durations = self.table(page)["duration"].to_numpy()
+        return Listing(np.arange(*self._rows.starts[page : page + 2]), durations, np.zeros(len(durations), bool))
+
+    def digests(self, pages: Ints) -> Mapping[str, str]:
+        return {"": str(self._rows.summaries.digest)}
+
+    def stated(self, page: int) -> tuple[Floats, Ints]:
+        return self._rows.summaries.stated_durations(self._rows.catalog.summary(page), page)
+
+
+def _as_lines(rows: Rows, table: pa.Table, shard: int) -> pa.Table:
+    """A line without a `duration` is read to its end, and one without an `audio_filepath` has its file ID there."""
+    paths = {} if "audio_filepath" in table.column_names else {"audio_filepath": table[FILE_ID]}
+    return with_checked_columns(table, paths, lambda row: rows.place(rows.starts[shard] + row))

@@ -6,8 +6,11 @@ import itertools
 import os
 from dataclasses import dataclass, field
 
+from tarred_datasets.catalogs.nemo import stored_catalog
 from tarred_datasets.catalogs.nemo.listed import ListedRows
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest, read_manifest
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.catalogs.nemo.pages import StoredPages
+from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.sidecars import SidecarManifest, clips_of
@@ -61,10 +64,19 @@ class Located:
     def rows(self) -> ListedRows:
         """Every line. A fault of a shard is raised only for the rows that it has taken away."""
         if self.manifests is None:
-            manifest: AudioManifest = SidecarManifest(self.shards.shards, self.storage, strict=True)
+            manifest: PagedManifest = SidecarManifest(self.shards.shards, self.storage, strict=True)
         else:
             manifest = read_manifest(self.manifests, self.storage)
         return ManifestTars(manifest, self.shards, self.storage, strict=False).rows(Selection(manifest))
+
+    def store_catalog(self) -> None:
+        """Parse the manifests, and store their pages and summaries beside them."""
+        assert self.manifests is not None
+        manifest = read_manifest(self.manifests, self.storage)
+        pages = ManifestTars(manifest, self.shards, self.storage, strict=False).manifest.pages
+        assert isinstance(pages, StoredPages)
+        tars = stored_catalog.describe_tars(manifest.files, self.shards.shards) if "regrouped" in pages.facts else None
+        stored_catalog.save(manifest.files, pages, tars, self.storage)
 
     def missing_shards(self, rows: ListedRows) -> list[str]:
         """A fault, if a whole folder lacks shards that its lines name. A pattern may well choose only some."""

@@ -191,11 +191,14 @@ class MemberRows(Rows):
 
     @cached_property
     def repeats(self) -> Repeats:
-        return Repeats(Stored(count_repeats(self._names)))
+        return Repeats(Stored(count_repeats([self._names])))
 
     @property
     def column_names(self) -> list[str]:
         return list(self.digested)
+
+    def shard_digests(self) -> None:
+        return None
 
     def digest(self, rows: Ints | None) -> str:
         digest = hashlib.sha256("\0".join(self.all_members.names).encode())

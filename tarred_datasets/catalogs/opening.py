@@ -7,7 +7,7 @@ from tarred_datasets.catalogs.any_speech import AsSpeech
 from tarred_datasets.catalogs.folders import Located, is_manifest, locate
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
 from tarred_datasets.catalogs.nemo.loose import LooseFiles
-from tarred_datasets.catalogs.nemo.manifest import read_manifest
+from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.sidecars import SidecarManifest
@@ -100,7 +100,7 @@ def _find(data: Data, manifest: Paths | None, storage: Storage, strict: bool) ->
 def _from_manifest(path: Paths, storage: Storage, strict: bool) -> ListedCatalog:
     """Its clips are in the tars beside it, unless there are none or its first line names a file."""
     manifest = read_manifest(path, storage)
-    if os.path.isfile(manifest.beside(0, manifest.field["audio_filepath"](0))):
+    if os.path.isfile(manifest.beside(0, manifest.page(0).field["audio_filepath"](0))):
         return LooseFiles(manifest)
     try:
         shards = locate(path, None, storage).shards

@@ -1,41 +1,37 @@
 """A manifest made from the shards themselves, where each clip has its transcript or label beside it."""
 
-import json
 import posixpath
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.audio.decode import probe
 from tarred_datasets.catalogs.members import report_damage, report_links
-from tarred_datasets.catalogs.nemo.manifest import (
-    DURATION_KEYS,
-    PATH_KEYS,
-    AudioManifest,
-    combine,
-    derived,
-    first_of,
-    is_set,
-)
+from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
 from tarred_datasets.catalogs.nemo.matching import is_audio
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.catalogs.nemo.pages import StoredPages
 from tarred_datasets.errors import DecodeError, ManifestError
 from tarred_datasets.formats import by_extension, columns
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.tar_index import Index, checks_of, index_of
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.blocks import BlockWriter
 from tarred_datasets.storage.checksums import ChecksumMismatch
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member
-from tarred_datasets.storage.threads import in_threads
+from tarred_datasets.storage.threads import ahead
 
 _ABOUT_THE_SOURCE = (*PATH_KEYS, *DURATION_KEYS, "offset", "shard_id", "text_filepath")
 _TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text")
 _THREADS = 8
 
 
-class SidecarManifest(AudioManifest):
+class SidecarManifest(PagedManifest):
     """A line for each audio member. Its `.txt` gives the text, its `.cls` the label, and its `.json` any keys.
 
     Each clip must give one of the keys of `needed`, if there are any. With None, no clip may have anything beside it.
@@ -44,13 +40,14 @@ class SidecarManifest(AudioManifest):
     whole_clips = True
 
     def __init__(self, shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] | None = ()) -> None:
-        build = partial(_build, shards, storage, strict, needed)
+        write = partial(_write, shards, storage, strict, needed)
         key = [strict, needed, checks_of(shards, storage)]
-        super().__init__(derived(shards, storage.cache, "sidecars", key, build), shards, storage.cache)
+        pages = StoredPages(storage.cache.blocks("sidecars", [shards, key, "pages"], write))
+        super().__init__(pages, shards, storage.cache, key)
         if "_fault" in self.names:
             faults = self.table["_fault"].drop_null()
             warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *faults[:20].to_pylist()]), stacklevel=2)
-        for damage, links in json.loads(self.table.schema.metadata[b"notes"]):
+        for damage, links in pages.facts["notes"]:
             report_damage(damage, strict, {})
             report_links(links)
 
@@ -96,7 +93,9 @@ def _described_by(sidecars: list[Member]) -> Record:
     return record
 
 
-def _build(shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] | None) -> pa.Table:
+def _write(
+    shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] | None, writer: BlockWriter
+) -> None:
     def one(shard: File) -> tuple[pa.Table, list[str]]:
         index = index_of(shard, storage)
         if strict:
@@ -105,11 +104,17 @@ def _build(shards: list[File], storage: Storage, strict: bool, needed: Sequence[
             records = [_record(clip, sidecars, strict, needed) for clip, sidecars in clips_of(index, files)]
         return columns.from_records(records) if records else pa.table({}), [index.damage, index.links_note()]
 
-    tables, notes = map(list, zip(*in_threads(one, shards, _THREADS), strict=True))
-    if not any(tables):
-        raise ManifestError(f"{shards[0].location} and the other shards hold no audio. Check the paths.")
-    table = combine(tables)
-    return table.replace_schema_metadata(table.schema.metadata | {b"notes": json.dumps(notes)})
+    def stretches() -> Iterator[Stretch]:
+        is_empty = True
+        for number, (table, note) in enumerate(ahead(one, shards, _THREADS)):
+            notes.append(note)
+            is_empty &= not len(table)
+            yield Stretch(table, np.full(len(table), number), np.full(len(table), np.nan))
+        if is_empty:
+            raise ManifestError(f"{shards[0].location} and the other shards hold no audio. Check the paths.")
+
+    notes: list[list[str]] = []
+    arrange(stretches(), np.zeros(len(shards), int), PagedManifest.file_ids_of, writer, {"notes": notes})
 
 
 def _record(clip: Member, sidecars: list[Member], strict: bool, needed: Sequence[str] | None) -> Record:

@@ -188,6 +188,12 @@ class SampleRows(Rows):
             return stems
         return pc.binary_join_element_wise(stems, pa.array(lines).cast(stems.type), pa.scalar("#", stems.type))
 
+    def shard_digests(self) -> None:
+        return None
+
+    def _file_id_parts(self) -> list[pa.Array]:
+        return [self.whole_column(FILE_ID)]
+
     def digest(self, rows: Ints | None) -> str:
         stems, spans = self.catalog.columns.stems, self.catalog.columns.spans
         _, offsets, text = stems.buffers()

@@ -45,7 +45,7 @@ class LhotseFilters:
 
     def apply(self, dataset: LhotseStyleDataset) -> LhotseStyleDataset:
         """The dataset less what the filters drop, which is counted in `stats.filtered`."""
-        masks = self._by_duration(dataset) | {"keep": self._has_status(dataset)}
+        masks = self._by_duration(dataset) | self._by_status(dataset)
         masks = {reason: mask for reason, mask in masks.items() if not mask.all()}
         if self._token_limits or self._bins:
             masks |= self._by_tokens_and_bins(dataset)
@@ -82,24 +82,22 @@ class LhotseFilters:
         """For what the manifest cannot tell: clips that are truncated, or whose duration is null."""
         if self._shortest <= 0 and self.max_duration is None:
             return {}
-        written = dataset.rows.manifest.numbers("duration")[dataset.rows.entries()]
-        if self._shortest <= self._truncation and not np.isnan(written).any():
+        if self._shortest <= self._truncation and not dataset.rows.selection.tally.unknown[dataset.rows.pages].any():
             return {}
         seconds = self._seconds(dataset)
         return {"min_duration": seconds >= self._shortest, "max_duration": seconds <= self._longest}
 
-    def _has_status(self, dataset: LhotseStyleDataset) -> Mask:
+    def _by_status(self, dataset: LhotseStyleDataset) -> dict[str, Mask]:
         """A line without a status passes. A source's tag stands for the status of all its lines."""
-        table = dataset.rows.manifest.table
-        if _STATUS in dataset.tags or _STATUS not in table.column_names:
-            return np.full(len(dataset.rows), dataset.tags.get(_STATUS, self._status) == self._status)
-        column = table[_STATUS]
+        if _STATUS in dataset.tags or _STATUS not in dataset.rows.column_names:
+            is_kept = dataset.tags.get(_STATUS, self._status) == self._status
+            return {} if is_kept else {"keep": np.zeros(len(dataset.rows), bool)}
+        column = dataset.rows.whole_column(_STATUS)
         if column.type == pa.large_string():
             passes = pc.equal(column, self._status).fill_null(True).to_numpy()
         else:
             passes = np.array([status in (None, self._status) for status in columns.values(column)])
-        mask: Mask = passes[dataset.rows.entries()]
-        return mask
+        return {"keep": passes[dataset.rows.entries()]}
 
     def _by_tokens_and_bins(self, dataset: LhotseStyleDataset) -> dict[str, Mask]:
         seconds = self._seconds(dataset)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, ASRSpeechLabel
-from tarred_datasets.catalogs.nemo.manifest import read_manifest
+from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.config import lhotse_keys
 from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
 from tarred_datasets.config.section import Keys, names

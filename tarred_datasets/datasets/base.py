@@ -1,6 +1,7 @@
 """The base of every kind of dataset, ours and users' own."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 from tarred_datasets.catalogs.members import MemberRows, Members
 from tarred_datasets.catalogs.opening import Data, find_rows
 from tarred_datasets.engine.catalog_dataset import CatalogDataset, Options
-from tarred_datasets.engine.costs import Cost
+from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.formats.shard_lists import find_shards
 from tarred_datasets.formats.tar_index import UncheckedStorage
@@ -51,9 +52,27 @@ class TarredDataset(CatalogDataset):
 
         By default it is the column of numbers with that name, and for the last two, `duration`.
         """
+        if (column := self._cost_column(name)) is None:
+            raise ValueError(f"The samples of {type(self).__name__} have no {name!r} to cap, bucket or mix by")
+        return np.asarray(self.rows.column(column).to_numpy(zero_copy_only=False), float)
+
+    def _cost_by_shard(self, name: str) -> ShardCost | None:
+        return self._column_by_shard(name) if self._has_cost_of(TarredDataset) else None
+
+    def _column_by_shard(self, name: str) -> ShardCost | None:
+        if (column := self._cost_column(name)) is None:
+            return None
+        histogram = self.rows.histogram(column)
+        return None if histogram is None else ShardCost(histogram, partial(self.rows.numbers_of, column))
+
+    def _has_cost_of(self, owner: type["TarredDataset"]) -> bool:
+        """Whether no subclass or assignment has replaced the `cost` of that class."""
+        return getattr(self.cost, "__func__", None) is owner.cost
+
+    def _cost_column(self, name: str) -> str | None:
         for column in [name, Cost.DURATION.value] if name in (Cost.LENGTH, Cost.SECONDS) else [name]:
             if column in self.rows.column_names:
-                values = self.rows.column(column)
-                if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
-                    return np.asarray(values.to_numpy(zero_copy_only=False), float)
-        raise ValueError(f"The samples of {type(self).__name__} have no {name!r} to cap, bucket or mix by")
+                kind = self.rows.schema.field(str(column)).type
+                if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+                    return str(column)
+        return None

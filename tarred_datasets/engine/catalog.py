@@ -15,6 +15,7 @@ from tarred_datasets.errors import AbsentMember, ConfigError, ShardError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.blocks import Blocks, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.fetch.compression import plain
 from tarred_datasets.storage.files import File, stream
@@ -31,6 +32,9 @@ class Catalog(ABC):
 
     A subclass gives `shards`, `table` and `members`. Shards are numbered from 0, and so are the rows of each.
     """
+
+    unique_file_ids = False
+    """A promise that no `file_id` repeats in any shard, so that keys need no pass over all tables."""
 
     def __init__(
         self,
@@ -54,7 +58,11 @@ class Catalog(ABC):
         """The bytes of a row by name, each as (file, start, size). Raise `ShardError` if they are lost."""
 
     def summary(self, shard: int) -> Mapping[str, Any]:
-        """What planning needs of a shard: the count of its "rows". Override it if that is known without the table."""
+        """What planning needs of a shard. Whatever is left out is found in one pass over all tables.
+
+        "rows" is their count. "durations" is (seconds, counts), with the seconds exact or rounded up by less than
+        "resolution". "digest" is text that changes whenever the table does.
+        """
         return {"rows": len(self._lines_of(shard).table)}
 
     def cache_key(self) -> object:
@@ -133,8 +141,15 @@ class Catalog(ABC):
     def _derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool) -> Stored:
         if (source := self.cache_key()) is None:
             return Stored(build())
-        name = f"{type(self).__module__}.{type(self).__qualname__}"
-        return self._catalog_storage.cache.table(kind, [name, self._shard_files, source, key], build, quiet=quiet)
+        return self._catalog_storage.cache.table(kind, self._key(source, key), build, quiet=quiet)
+
+    def _derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+        if (source := self.cache_key()) is None:
+            return Blocks.temporary(write)
+        return self._catalog_storage.cache.blocks(kind, self._key(source, key), write)
+
+    def _key(self, source: object, key: object) -> object:
+        return [f"{type(self).__module__}.{type(self).__qualname__}", self._shard_files, source, key]
 
 
 class _ShardLines(Lines):

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import hashlib
+import json
 import operator
 import warnings
 from abc import abstractmethod
@@ -28,6 +29,7 @@ from tarred_datasets.plan.state import Identity
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike
 
+_ROW_DIGITS, _COLUMN_DIGITS = 32, 12
 _ALIKE = 0.8  # One wrong letter in five.
 
 
@@ -169,14 +171,22 @@ class CatalogDataset(Dataset):
         return None
 
     def _summary_identity(self) -> Identity:
-        """What a state records of large data. It tells apart what `_state_identity` does, from the shards' summaries."""
-        return self._state_identity()
+        """What a state records of large data. It tells apart what `_state_identity` does, from summaries."""
+        if self._chosen is not None or (found := self.rows.shard_digests()) is None:
+            return self._state_identity()
+        rows, columns = found
+        names = [name for name in self._further_columns() if name in columns and self._depends_on(name)]
+        digest = hashlib.sha256(json.dumps(self._described(rows)).encode()).hexdigest()
+        return Identity(digest[:_ROW_DIGITS], {name: columns[name][:_COLUMN_DIGITS] for name in names})
 
     def _describe(self) -> object:
+        return self._described(self.rows.digest(self._chosen))
+
+    def _described(self, digest: str) -> object:
         shards = self._shards()
         by_shard = None if shards.by_shard is None else hashlib.sha256(shards.by_shard.astype("<i8").data).hexdigest()
         sampling = [self._epoch_size, self.rows.picks, self.seed] if self._is_sampled else []
-        described = [self.rows.digest(self._chosen), np.unique(shards.bounds).tolist(), by_shard, *sampling]
+        described = [digest, np.unique(shards.bounds).tolist(), by_shard, *sampling]
         for fact in self.engine_traits.identity:
             described = [described, fact]
         return described

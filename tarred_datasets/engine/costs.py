@@ -1,7 +1,9 @@
 """The numbers that a plan asks of each row, and the check of a dataset's answer."""
 
 import enum
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,22 @@ class ShardCost(NamedTuple):
     histogram: Histogram
     of_shard: Callable[[int], Floats]
     """The checked costs of one shard's rows, equal to their part of the dataset's `cost`."""
+
+    def through(self, longest: Callable[[Floats], Floats]) -> "ShardCost":
+        """These costs after a function that keeps their order. The total grows as the tops do."""
+        old, counts = self.histogram.tops, self.histogram.counts
+        if np.array_equal(tops := np.maximum.accumulate(np.asarray(longest(old), float)), old):
+            return ShardCost(self.histogram, partial(_after, longest, self.of_shard))
+        rows = counts.sum(axis=0, dtype=np.int64)
+        total = self.histogram.total * math.fsum(tops * rows) / (math.fsum(old * rows) or 1)
+        tops, firsts = np.unique(tops, return_index=True)
+        if len(tops) < len(old):
+            counts = np.add.reduceat(counts, firsts, axis=1, dtype=np.int64)
+        return ShardCost(Histogram(tops, counts, total), partial(_after, longest, self.of_shard))
+
+
+def _after(longest: Callable[[Floats], Floats], of_shard: Callable[[int], Floats], shard: int) -> Floats:
+    return np.asarray(longest(of_shard(shard)), float)
 
 
 def checked_cost(given: object, origin: str, rows: Rows, chosen: Ints | None) -> Floats:

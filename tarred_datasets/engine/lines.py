@@ -40,6 +40,14 @@ class Lines:
         """Whether any line of the dataset has the field."""
         return name in self.names
 
+    def entry(self, line: int) -> int:
+        """The line's number among all that its file or files list."""
+        return line
+
+    def key(self, line: int) -> str:
+        """Only the lines that a dataset of speech reads know their keys."""
+        raise NotImplementedError
+
     def place(self, line: int) -> str:
         return f"{self.name}, row {line}"
 
@@ -104,3 +112,16 @@ class Line(Mapping[str, Any]):
     @property
     def place(self) -> str:
         return self.lines.place(self.number)
+
+    @property
+    def entry(self) -> int:
+        return self.lines.entry(self.number)
+
+    @property
+    def key(self) -> str:
+        return self.lines.key(self.number)
+
+
+def values_of(lines: list[Line], name: str) -> list[Any]:
+    """One field of many lines, as it is stored: a column of numbers has NaN for none."""
+    return [line.lines.field[name](line.number) for line in lines]

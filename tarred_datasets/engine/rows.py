@@ -2,8 +2,7 @@
 
 import bisect
 import hashlib
-import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -15,9 +14,12 @@ from tarred_datasets.engine.digests import digest_column
 from tarred_datasets.engine.keys import Repeats, count_repeats
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.engine.recent import Recent
+from tarred_datasets.engine.summaries import Summaries
 from tarred_datasets.errors import ConfigError, NothingLeft, ShardError, Unreachable
 from tarred_datasets.formats import columns
-from tarred_datasets.plan.hashing import Ints
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.histogram import Histogram
+from tarred_datasets.storage.blocks import Blocks, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, Span
@@ -45,7 +47,9 @@ class Rows:
         """`starts` has the rows before each shard and then the total, if the caller knows them."""
         self.catalog = catalog
         self.shards = catalog._shard_files
-        self.starts = self._count_rows() if starts is None else starts
+        self.starts = self.summaries.starts if starts is None else starts
+        if starts is None and not self.starts[-1]:
+            raise NothingLeft(f"{self.shard_name(0)} and the other shards have no rows. Check the paths.")
         self.shard_bounds: Ints = np.array(self.starts)
         self.filtered: dict[str, int] = {}
         # If an epoch is a sample of the shards: ranges of rows, the part of each to take, and whether with replacement.
@@ -118,7 +122,13 @@ class Rows:
 
     @cached_property
     def repeats(self) -> Repeats:
-        return Repeats(self.derive("keys", None, lambda: count_repeats(self.whole_column(FILE_ID)), quiet=True))
+        if self.catalog.unique_file_ids:
+            return Repeats(Stored(count_repeats([])))
+        return Repeats(self.derive("keys", "by parts", lambda: count_repeats(self._file_id_parts()), quiet=True))
+
+    @cached_property
+    def summaries(self) -> Summaries:
+        return Summaries(self.catalog)
 
     def entry(self, row: int) -> int:
         return row
@@ -128,7 +138,11 @@ class Rows:
 
     @property
     def column_names(self) -> list[str]:
-        return list(self._whole.table.column_names)
+        return list(self.schema.names)
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.summaries.schema
 
     def whole_column(self, name: str) -> pa.Array:
         return self._whole.table[name].chunk(0)
@@ -150,34 +164,36 @@ class Rows:
         key = [name, hashlib.sha256(np.ascontiguousarray(entries).data).hexdigest()]
         return str(self.derive("digest", key, build, quiet=True).table["digest"][0])
 
+    def shard_digests(self) -> tuple[str, Mapping[str, str]] | None:
+        """`digest` of all rows, and one for each further column, from summaries. None if there are none."""
+        if (stated := self.summaries.digest) is not None:
+            return stated, {}
+        digests = self.summaries.column_digests
+        return digests.pop(FILE_ID), digests
+
+    def histogram(self, column: str) -> Histogram | None:
+        """Of a column of numbers. None if some row has no number of at least 0 there."""
+        tally = self.summaries.tally(column)
+        return None if tally.unknown.any() else tally.histogram()
+
+    def numbers_of(self, column: str, shard: int) -> Floats:
+        """A shard's part of such a column."""
+        return self.summaries.numbers(shard, column)
+
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         """A table that depends only on the catalog and `key`, from the cache if it can be there."""
         return self.catalog._derive(kind, key, build, quiet)
 
-    def join_tables(self) -> pa.Table:
-        """The tables of all shards as one, in one chunk."""
-        tables = [self.catalog._lines_of(shard).table for shard in range(len(self.shards))]
-        for shard, (table, count) in enumerate(zip(tables, np.diff(self.starts).tolist(), strict=True)):
-            if len(table) != count:
-                raise ConfigError(
-                    f"The table of {self.shard_name(shard)} has {len(table)} rows, but was counted with {count}. "
-                    f"Put all that it is made from into {type(self.catalog).__name__}.cache_key."
-                )
-        return columns.concatenate(tables).combine_chunks()
+    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+        """The same for many tables."""
+        return self.catalog._derive_blocks(kind, key, write)
 
     @cached_property
     def _whole(self) -> Stored:
-        return self.derive("tables", None, self.join_tables)
+        return self.derive("tables", None, lambda: columns.concatenate(list(self.summaries.tables())).combine_chunks())
 
-    def _count_rows(self) -> list[int]:
-        def build() -> pa.Table:
-            counts = [self.catalog.summary(shard)["rows"] for shard in range(len(self.shards))]
-            return pa.table({"rows": pa.array(counts, pa.int64())})
-
-        starts = list(itertools.accumulate(self.derive("summaries", None, build).table["rows"].to_pylist(), initial=0))
-        if not starts[-1]:
-            raise NothingLeft(f"{self.shard_name(0)} and the other shards have no rows. Check the paths.")
-        return starts
+    def _file_id_parts(self) -> Iterable[pa.Array]:
+        return (table[FILE_ID].combine_chunks() for table in self.summaries.tables())
 
     def _meet(self, shard: int, number: int, files: OpenFiles) -> Mapping[str, Span]:
         """The first row of a shard may make the catalog fetch it."""

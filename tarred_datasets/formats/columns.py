@@ -1,7 +1,6 @@
 """Records to Arrow columns and back. A column whose values differ in type is stored as their JSON."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -9,60 +8,98 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 
-from tarred_datasets.errors import ShardError
-from tarred_datasets.formats.json_lines import ParseFunc, Record, records
-from tarred_datasets.formats.screening import is_tame
-from tarred_datasets.formats.text_files import read_utf8
-from tarred_datasets.storage.files import File, peek, stream
+from tarred_datasets.formats.json_lines import Record
 
 Column = Callable[[int], Any]
 
 MIXED = pa.large_binary()  # JSON has no bytes, so this type is free to mark such columns.
 
-_BLOCK_BYTES = 4 << 20
 _BLOCK_RECORDS = 50_000
 _EXACT_IN_FLOAT = 1 << 53  # From here on, neighbouring integers share a float.
-_LONG_INTEGER = re.compile(rb"[:,\[]\s*+-?\d{16,}+(?![.eE])")
 _PLAIN = {str: pa.large_string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
-def parse(file: File, parse_func: ParseFunc | None = None) -> pa.Table:
-    """Read one file of JSON lines: with pyarrow if it can, else line by line."""
-    if parse_func is None and (table := _parse_quickly(file)) is not None:
-        return table
-    return from_stream(record for _, record in records(file, parse_func))
+def in_blocks(lines: Iterator[Record]) -> Iterator[pa.Table]:
+    return map(from_records, iter(lambda: list(islice(lines, _BLOCK_RECORDS)), []))
 
 
 def from_stream(lines: Iterator[Record]) -> pa.Table:
-    blocks = iter(lambda: list(islice(lines, _BLOCK_RECORDS)), [])
-    return concatenate([from_records(block) for block in blocks])
+    return concatenate(list(in_blocks(lines)))
+
+
+class Types:
+    """The types that columns have in any number of tables, and the schema that holds them all."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, dict[pa.DataType, None]] = {}
+        self._large: set[str] = set()
+
+    def add(self, table: pa.Table) -> None:
+        for name, kind in zip(table.column_names, table.schema.types, strict=True):
+            seen = self._seen.setdefault(name, {})
+            if kind != pa.null():
+                seen[kind] = None
+            if _has_large(table[name], pa.int64()):
+                self._large.add(name)
+
+    def schema(self) -> pa.Schema:
+        return pa.schema({name: self._common(name) for name in self._seen})
+
+    def inferred_schema(self) -> pa.Schema | None:
+        """What pyarrow's parser makes of all lines at once, where it merges objects. None if it would fail."""
+        types = {name: self._common(name) for name in self._seen}
+        for name, seen in self._seen.items():
+            if types[name] == MIXED and MIXED not in seen and name not in self._large:
+                try:
+                    merged = pa.unify_schemas([pa.schema({name: kind}) for kind in seen], promote_options="permissive")
+                except pa.ArrowException:
+                    return None
+                types[name] = merged.types[0]
+        return pa.schema(types)
+
+    def _common(self, name: str) -> pa.DataType:
+        seen = self._seen[name].keys()
+        if seen == {pa.int64(), pa.float64()} and name not in self._large:
+            return pa.float64()
+        return MIXED if len(seen) > 1 else next(iter(seen), pa.null())
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table with all columns of a schema from `Types`."""
+    if table.schema == schema:
+        return table
+    parts, present = [], set(table.column_names)
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        part = table[name] if name in present else pa.nulls(len(table))
+        if part.type not in (kind, pa.null()) and (kind == MIXED or pa.types.is_nested(kind)):
+            part = _as_json(values(part)) if kind == MIXED else pa.array(values(part), kind)
+        parts.append(as_type(part, kind))
+    return pa.table(parts, schema=schema)
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
     """Stack tables whose columns may differ in presence and type."""
-    columns = {}
-    for name in dict.fromkeys(name for table in tables for name in table.column_names):
-        parts = [table[name] if name in table.column_names else pa.nulls(len(table)) for table in tables]
-        types = {part.type for part in parts} - {pa.null()}
-        if types == {pa.int64(), pa.float64()} and not any(_has_large(part, pa.int64()) for part in parts):
-            types = {pa.float64()}
-        if len(types) > 1:
-            columns[name] = pa.chunked_array([_as_json(values(part)) for part in parts])
-        elif types:
-            (kind,) = types
-            parts = [as_type(part, kind) for part in parts]
-            columns[name] = pa.chunked_array([chunk for p in parts for chunk in getattr(p, "chunks", [p])], kind)
-        else:
-            columns[name] = pa.nulls(sum(map(len, parts)))
-    return pa.table(columns)
+    if not tables:
+        return pa.table({})
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables).replace_schema_metadata(None)
+    types = Types()
+    for table in tables:
+        types.add(table)
+    schema = types.schema()
+    return pa.concat_tables([conform(table, schema) for table in tables]).replace_schema_metadata(None)
 
 
 def as_type(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array | pa.ChunkedArray:
     if column.type == kind:  # pyarrow breaks a list of nulls by casting it, even to its own type.
         return column
     return pa.nulls(len(column), kind) if column.type == pa.null() else column.cast(kind)
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    """In one chunk, without a copy if it is so already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def may_be_rounded(table: pa.Table) -> list[str]:
@@ -93,49 +130,6 @@ def accessor(table: pa.Table, name: str) -> Column:
     return lambda row: array[row].as_py()
 
 
-def _is_plain(file: File) -> bool:
-    """Whether pyarrow can open the file itself: it is local, and starts as JSON lines in UTF-8 do."""
-    try:
-        return file.origin is None and peek(file, 0, 2) == b'{"'
-    except ShardError:
-        return False
-
-
-def _parse_quickly(file: File) -> pa.Table | None:
-    data = None if _is_plain(file) else read_utf8(file)  # A plain file is streamed, which halves the peak of memory.
-    pieces = stream(file) if data is None else (data[at : at + (1 << 20)] for at in range(0, len(data), 1 << 20))
-    if not is_tame(pieces):
-        return None
-
-    def read(schema: pa.Schema | None) -> pa.Table:
-        return pyarrow.json.read_json(
-            pa.OSFile(file.location) if data is None else pa.BufferReader(data),
-            pyarrow.json.ReadOptions(block_size=_BLOCK_BYTES),
-            pyarrow.json.ParseOptions(explicit_schema=schema),
-        )
-
-    try:
-        table = read(None)
-        # pyarrow takes text such as "2020-01-01" for a time.
-        schema = pa.schema([field.with_type(_without_times(field.type)) for field in table.schema])
-        if schema != table.schema:
-            table = read(schema)
-        table.validate(full=True)
-        table = _with_large_strings(table)
-        rounded = may_be_rounded(table)
-    except pa.ArrowException:
-        return None
-    # pyarrow makes floats of integers past int64, and of all integers in a column that also has fractions.
-    if rounded and _LONG_INTEGER.search(read_utf8(file) if data is None else data):
-        return _with_exact_columns(table, rounded, file)
-    return table
-
-
-def _with_large_strings(table: pa.Table) -> pa.Table:
-    columns = [as_type(part, pa.large_string()) if part.type == pa.string() else part for part in table.columns]
-    return pa.table(columns, table.column_names)
-
-
 def _has_large(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> bool:
     """Whether a number of that type, at any depth, is too large for a float to tell it from the next integer."""
     if pa.types.is_list(column.type):
@@ -146,22 +140,6 @@ def _has_large(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> bool:
         return False
     ends = pc.min_max(column).as_py().values()
     return any(end is not None and abs(end) >= _EXACT_IN_FLOAT for end in ends)
-
-
-def _with_exact_columns(table: pa.Table, names: list[str], file: File) -> pa.Table | None:
-    """Read some columns again, line by line. The others keep their types, on which stored digests depend."""
-    exact = from_stream({name: record.get(name) for name in names} for _, record in records(file))
-    if len(exact) != len(table):
-        return None
-    return pa.table({name: (exact if name in names else table)[name] for name in table.column_names})
-
-
-def _without_times(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_list(kind):
-        return pa.list_(_without_times(kind.value_type))
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_times(field.type)) for field in kind])
-    return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
 def from_records(block: list[Record]) -> pa.Table:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tarred_datasets.errors import ManifestError
-from tarred_datasets.formats.text_files import MOST_LINE_BYTES, read_utf8
+from tarred_datasets.formats.text_files import MOST_LINE_BYTES, utf8_blocks
 from tarred_datasets.storage.files import File
 
 Record = dict[str, Any]
@@ -18,6 +18,7 @@ ParseFunc = Callable[[str, str], Record | None]
 MOST_DEPTH, MOST_KEYS = 100, 1000
 
 _SHOWN_FAULTS = 5
+_BLOCK_BYTES = 1 << 20
 _ARRAY = re.compile(rb"\s*\[\s*[{\]]")
 _BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|([][{}])')  # Outside strings.
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
@@ -28,7 +29,7 @@ def records(
 ) -> Iterator[tuple[int, Record]]:
     """Yield each line's number and object. At the end, malformed lines are raised together or added to `faults`."""
     path, own, keys = file.location, [], set[str]()
-    for number, raw in _lines(read_utf8(file)):
+    for number, raw in _lines(file):
         try:
             if len(raw) > MOST_LINE_BYTES:
                 raise _PastLimit(f"it is longer than {MOST_LINE_BYTES >> 20} MiB")
@@ -59,7 +60,7 @@ def records(
 def line_numbers(file: File) -> Sequence[int]:
     """The number of each line that holds a record; none if the file has gone. Only messages need them."""
     try:
-        return array.array("q", (number for number, _ in _lines(read_utf8(file))))
+        return array.array("q", (number for number, _ in _lines(file)))
     except ManifestError:
         return ()
 
@@ -94,12 +95,17 @@ def _parse_with(parse_func: ParseFunc, line: str, path: str) -> Record:
     return kept | dict(parsed) | {new: parsed[old] for old, new in names.items() if old in parsed}
 
 
-def _lines(data: bytes) -> Iterator[tuple[int, bytes]]:
+def _lines(file: File) -> Iterator[tuple[int, bytes]]:
+    blocks = utf8_blocks(file, _BLOCK_BYTES)
+    if _ARRAY.match(first := next(blocks, b"")):
+        first += b"".join(blocks)
+        if (items := _array_items(first)) is not None:
+            yield from items
+            return
     # Split as bytes: `str.splitlines` would also break at U+2028 or a form feed inside a sentence.
-    if _ARRAY.match(data) and (items := _array_items(data)) is not None:
-        yield from items
-        return
-    for number, line in enumerate(data.splitlines(), 1):
+    for number, line in enumerate(
+        (line for block in itertools.chain([first], blocks) for line in block.splitlines()), 1
+    ):
         line = line.removeprefix(codecs.BOM_UTF8)  # `cat` leaves each part's mark in place.
         if line.strip():
             yield number, line

@@ -62,11 +62,6 @@ def location_of(shard: str) -> str:
     return urls.join(urls.parent(shard), name_of(urls.base_name(shard)))
 
 
-def catalog_folder(manifest: str) -> str:
-    """Where `tarred index` puts the tables of a local manifest. It is a cache that is only read."""
-    return os.path.join(os.path.dirname(manifest).removesuffix("/sharded_manifests"), FOLDER, "catalog")
-
-
 def probes_of(read: Callable[[int, int], bytes], size: int, starts: Sequence[int] | None) -> list[list[int]]:
     """The first block, and the last member's header; without `starts`, for a compressed shard, its last block."""
     places = sorted({0, max((max(starts) if starts else size) - BLOCK, 0)})

@@ -30,11 +30,21 @@ def read_text(source: File | str, storage: Storage | None = None, error: type[Ta
 
 def read_utf8(source: File | str, storage: Storage | None = None, error: type[TarredError] = ManifestError) -> bytes:
     """Like `read_text`, for parsers of bytes. Bytes that are not UTF-8 stay, so that a bad line can fail alone."""
-    data = _content(source, storage, error)
-    encoding = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        return data.removeprefix(codecs.BOM_UTF8)
-    return decode_text(data, _name(source), error).encode()
+    return _as_utf8(_content(source, storage, error), _name(source), error)
+
+
+def utf8_blocks(file: File, size: int) -> Iterator[bytes]:
+    """`read_utf8` in blocks of about that size, which end with a line feed. Other encodings come in one block."""
+    held, is_first = bytearray(), True
+    for piece in _plain_pieces(file, None, ManifestError):
+        held += piece
+        is_cut = len(held) >= size and (not is_first or json.detect_encoding(held).startswith("utf-8"))
+        if is_cut and (end := held.rfind(b"\n", -len(piece)) + 1):
+            block = bytes(memoryview(held)[:end])
+            yield block.removeprefix(codecs.BOM_UTF8) if is_first else block
+            held, is_first = held[end:], False
+    if held:
+        yield _as_utf8(bytes(held), file.location, ManifestError) if is_first else bytes(held)
 
 
 def decode_text(data: bytes, name: object, error: type[TarredError] = ManifestError) -> str:
@@ -76,9 +86,19 @@ def stream_lines(member: Member) -> Iterator[str]:
         yield _trimmed(last)
 
 
+def _as_utf8(data: bytes, name: str, error: type[TarredError]) -> bytes:
+    if json.detect_encoding(data).startswith("utf-8"):
+        return data.removeprefix(codecs.BOM_UTF8)
+    return decode_text(data, name, error).encode()
+
+
 def _content(source: File | str, storage: Storage | None, error: type[TarredError]) -> bytes:
+    return b"".join(_plain_pieces(source, storage, error))
+
+
+def _plain_pieces(source: File | str, storage: Storage | None, error: type[TarredError]) -> Iterator[bytes]:
     try:
-        return b"".join(plain(_pieces(source, storage), _name(source)))
+        yield from plain(_pieces(source, storage), _name(source))
     except ShardError as fault:
         raise error(str(fault)) from None
     except (OSError, ValueError) as fault:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tarred_datasets.audio.decode import Probe, decode, peek_header, probe
-from tarred_datasets.catalogs.nemo.manifest import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record

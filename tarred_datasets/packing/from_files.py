@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tarred_datasets.catalogs.folders import Located, locate
-from tarred_datasets.catalogs.nemo.manifest import DURATION_KEYS, PATH_KEYS
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS
 from tarred_datasets.catalogs.nemo.matching import is_audio, whole_recording
 from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record, records

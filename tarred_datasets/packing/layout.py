@@ -9,7 +9,7 @@ import yaml
 
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.catalogs.folders import latest_version, manifest_name
-from tarred_datasets.catalogs.nemo.manifest import file_id, number
+from tarred_datasets.catalogs.nemo.fields import file_id, number
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import safe_yaml
 from tarred_datasets.formats.json_lines import records

@@ -1,6 +1,7 @@
 """The cache folder. Its tables are built once, stored as checksummed Arrow files, and mapped by every process."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import json
@@ -12,21 +13,24 @@ import socket
 import struct
 import warnings
 import weakref
-import zlib
 from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import platformdirs
 import pyarrow as pa
+from zlib_ng import zlib_ng as zlib
 
 from tarred_datasets import arguments
+from tarred_datasets.storage.blocks import Blocks, BlockWriter, Write
 from tarred_datasets.storage.fetch import locks
 from tarred_datasets.storage.fetch.entries import room_taken
 from tarred_datasets.storage.fetch.origins import Origin
 from tarred_datasets.storage.fetch.space import Space, remove, spare_cache
 from tarred_datasets.storage.patterns import PathLike
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
@@ -80,35 +84,43 @@ class Cache:
             weakref.finalize(self.space, _end_run, self.folder, self._run, os.getpid())
         return "".join(runs[:1]) + hashlib.sha256(text.encode()).hexdigest()[:40]
 
-    def table(
-        self, kind: str, key: object, build: Callable[[], pa.Table], also: str | None = None, quiet: bool = False
-    ) -> Stored:
+    def table(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         """Return the stored table for `key`. If there is no sound one, a single process builds it as the rest wait.
 
-        `also` is another cache to look in. A `quiet` table is too cheap to warn about if it cannot be stored.
+        A `quiet` table is too cheap to warn about if it cannot be stored.
         """
+        build = functools.cache(build)  # What cannot be stored is not built again.
         path = self.folder / kind / f"{self.name(key)}.arrow"
-        if stored := _load_if_sound(path) or (also and _load_if_sound(Path(also, kind, path.name))):
-            return stored
-        with contextlib.ExitStack() as stack:
-            try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial = stack.enter_context(_building(path))
-            except OSError as error:
-                self._warn(error, quiet)
-                return Stored(build())
-            if stored := _load_if_sound(path):
-                return stored
-            table = build()
-            # A job that was suspended finds the table built. On NFS, replacing it would break others' maps of it.
-            if stored := _load_if_sound(path):
-                return stored
-            try:
-                _save(table, path, partial)
-                return _load(path, verify=True)
-            except OSError as error:
-                self._warn(error, quiet)
-                return Stored(table)
+        return self._entry(path, _load_if_sound, lambda file: _save(build(), file), lambda: Stored(build()), quiet)
+
+    def blocks(self, kind: str, key: object, write: Write) -> Blocks:
+        """The same for many tables, which are written one by one."""
+        path = self.folder / kind / f"{self.name(key)}.arrow"
+
+        def save(file: BinaryIO) -> None:
+            write(writer := BlockWriter(file, path.parent))
+            writer.finish()
+
+        return self._entry(path, _blocks_if_sound, save, lambda: Blocks.temporary(write), quiet=False)
+
+    def _entry(
+        self,
+        path: Path,
+        load: Callable[[Path], T | None],
+        save: Callable[[BinaryIO], None],
+        unstored: Callable[[], T],
+        quiet: bool,
+    ) -> T:
+        if (found := load(path)) is not None:
+            return found
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _building(path) as partial:
+                return load(path) or _made(path, partial, load, save)
+        except OSError as error:
+            found = unstored()  # First, since it raises the error again if that was not the cache's.
+            self._warn(error, quiet)
+            return found
 
     def contents(self) -> dict[str, tuple[int, int]]:
         """The files and their bytes on disk, by kind."""
@@ -224,18 +236,28 @@ def _idle(lock: Path) -> Iterator[None]:
         yield
 
 
-def _save(table: pa.Table, path: Path, partial: Path) -> None:
+def _made(path: Path, partial: Path, load: Callable[[Path], T | None], save: Callable[[BinaryIO], None]) -> T:
     try:
         with open(partial, "w+b") as file:
-            file.seek(_HEADER.size)
-            sink = _Checksummed(file)
-            with pa.ipc.new_stream(sink, table.schema) as writer:
-                writer.write_table(table)
-            file.seek(0)
-            file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, sink.checksum))
+            save(file)
+        # A job that was suspended finds the entry built. On NFS, replacing it would break others' maps of it.
+        if (found := load(path)) is not None:
+            return found
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    if (found := load(path)) is None:
+        raise OSError(f"{path} is damaged")
+    return found
+
+
+def _save(table: pa.Table, file: BinaryIO) -> None:
+    file.seek(_HEADER.size)
+    sink = _Checksummed(file)
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    file.seek(0)
+    file.write(_HEADER.pack(_MAGIC, FORMAT_VERSION, sink.checksum))
 
 
 class _Checksummed:
@@ -263,3 +285,7 @@ def _load_if_sound(path: Path) -> Stored | None:
         return _load(path, verify=True)
     except (OSError, pa.ArrowException):
         return None
+
+
+def _blocks_if_sound(path: Path) -> Blocks | None:
+    return Blocks.if_sound(path, "Remove it, and start again.")

@@ -9,8 +9,9 @@ import itertools
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -45,3 +46,15 @@ def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int) -> 
     rounds = iter(lambda: list(itertools.islice(rest, 256 * threads)), [])
     with thread_pool(threads) as pool:
         return [result for some in rounds for result in pool.map(function, some)]
+
+
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """A lazy `map` that works on so many items in advance."""
+    with thread_pool(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -3,12 +3,15 @@
 import contextlib
 import hashlib
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from tarred_datasets.text.characters import CharParser
 from tarred_datasets.text.huggingface import HuggingFaceTokenizer
-from tarred_datasets.text.tokenizers import SentencePieceTokenizer, TokenizerParser
+from tarred_datasets.text.tokenizers import AggregateTokenizer, SentencePieceTokenizer, TokenizerParser
+
+_METHODS = ("text_to_ids", "encode")
 
 # Stored fingerprints depend on this text.
 _PROBE = (
@@ -44,3 +47,26 @@ def fingerprint(tokenizer: Any) -> dict[str, str]:
     if (pieces := pieces_of(tokenizer)) is not None:
         facts["vocabulary"] = pieces
     return {name: hashlib.sha256(json.dumps(fact).encode()).hexdigest()[:16] for name, fact in facts.items()}
+
+
+def definition(tokenizer: Any) -> object:
+    """JSON from which all of a parser's or tokenizer's IDs follow. None unless its code and its data are known."""
+    kind = type(tokenizer)
+    if not getattr(tokenizer, "__dict__", {}).keys().isdisjoint(_METHODS):  # It has been given other code.
+        return None
+    if kind is CharParser:
+        return [tokenizer.labels, tokenizer.name, tokenizer._unk_id, tokenizer._blank_id, tokenizer._do_normalize]
+    if kind is SentencePieceTokenizer:
+        return [hashlib.sha256(tokenizer._model.serialized_model_proto()).hexdigest(), tokenizer._special]
+    if kind in (TokenizerParser, HuggingFaceTokenizer):
+        inner = definition(tokenizer._tokenizer)
+        return inner and [kind.__name__, inner]
+    if kind is AggregateTokenizer:
+        parts = {lang: definition(part) for lang, part in tokenizer.tokenizers_dict.items()}
+        return [parts, tokenizer.token_id_offset] if all(parts.values()) else None
+    if kind.__module__.startswith("transformers.") and hasattr(tokenizer, "backend_tokenizer"):
+        with contextlib.suppress(Exception):  # One with parts written in Python cannot be saved.
+            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+            facts = [kind.__name__, sys.modules["transformers"].__version__, tokenizer.split_special_tokens]
+            return [*facts, hashlib.sha256(json.dumps(rules).encode()).hexdigest()]
+    return None

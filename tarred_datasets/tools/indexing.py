@@ -3,9 +3,6 @@
 from functools import partial
 
 from tarred_datasets.catalogs.folders import Located
-from tarred_datasets.catalogs.nemo.manifest import read_manifest
-from tarred_datasets.catalogs.nemo.selection import Selection
-from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.tokens.metadata import Metadata
 from tarred_datasets.catalogs.tokens.store import TokenStore
 from tarred_datasets.catalogs.webdataset import SampleRows
@@ -17,8 +14,9 @@ from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles, peek
 from tarred_datasets.storage.member import Member
-from tarred_datasets.storage.patterns import MANIFESTS
 from tarred_datasets.storage.writing import Folder
+
+_FEW_ROWS = 1_000_000  # States of more rows are told apart by the summaries alone.
 
 
 def build_indexes(located: Located, beside: bool, checksums: bool, workers: Executor) -> int:
@@ -31,12 +29,10 @@ def build_indexes(located: Located, beside: bool, checksums: bool, workers: Exec
     if damage := [result for result in results if isinstance(result, str)]:
         raise ShardError("\n".join([f"{len(damage)} shard(s) are damaged, and the rest are indexed:", *damage]))
     if located.manifests is not None:
-        first = storage.find(located.manifests, MANIFESTS)[0]
-        home = Storage(stored_index.catalog_folder(first.location)) if beside and first.origin is None else storage
-        manifest = read_manifest(located.manifests, home)
-        rows = ManifestTars(manifest, located.shards, storage, strict=False).rows(Selection(manifest))
-        rows.digest(None)
-        rows.sample_key(0)
+        if beside:
+            located.store_catalog()
+        elif len(rows := located.rows()) < _FEW_ROWS:
+            rows.digest(None)
     elif not beside and located.metadata is not None:
         if Metadata(located.metadata, storage).kind:
             TokenStore(located.shards, storage, strict=True)

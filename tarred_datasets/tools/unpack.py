@@ -10,7 +10,7 @@ import numpy as np
 from tarred_datasets.audio.decode import decode, probe
 from tarred_datasets.audio.encode import encode
 from tarred_datasets.catalogs.folders import Located
-from tarred_datasets.catalogs.nemo.manifest import file_id
+from tarred_datasets.catalogs.nemo.fields import file_id
 from tarred_datasets.catalogs.nemo.matching import whole_recording
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import ConfigError, ManifestError, ShardError

@@ -13,16 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from tarred_datasets.catalogs.folders import WORK, Located
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
 from tarred_datasets.catalogs.nemo.layout import AMBIGUOUS, NOT_GIVEN, Layout
-from tarred_datasets.catalogs.nemo.manifest import (
-    DURATION_KEYS,
-    PATH_KEYS,
-    AudioManifest,
-    combine,
-    first_of,
-    is_set,
-    number_in,
-)
+from tarred_datasets.catalogs.nemo.manifest import AudioManifest, combine
 from tarred_datasets.catalogs.tokens.metadata import Metadata
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import columns

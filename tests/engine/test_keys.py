@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tarred_datasets as td
-from tarred_datasets.catalogs.nemo.manifest import file_id, file_ids
+from tarred_datasets.catalogs.nemo.fields import file_id, file_ids
 from tarred_datasets.engine.keys import Repeats, count_repeats
 from tarred_datasets.storage.cache import Stored
 
@@ -23,7 +23,7 @@ DATA = ROOT / "tests/fixtures/runs_0.1.0/data"
 @given(st.lists(st.text("a#01", max_size=4), min_size=1, max_size=12))
 def test_keys_are_unique_and_lead_back_whatever_the_ids(ids):
     column = pa.array(ids, pa.large_string())
-    repeats, counts = Repeats(Stored(count_repeats(column))), Counter(ids)
+    repeats, counts = Repeats(Stored(count_repeats([column]))), Counter(ids)
     keys = [repeats.key(name, entry) for entry, name in enumerate(ids)]
     assert [repeats.entries(column, key).tolist() for key in keys] == [[entry] for entry in range(len(ids))]
     assert [key == name for key, name in zip(keys, ids, strict=True)] == [counts[name] == 1 for name in ids]

@@ -3,15 +3,15 @@ import json
 import pytest
 from helpers import write_lines
 
-from tarred_datasets.catalogs.nemo.manifest import read_manifest
-from tarred_datasets.formats import columns
+from tarred_datasets.catalogs.nemo.parsing import read_manifest
+from tarred_datasets.formats import columns, json_tables
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import describe
 
 
 def table_of(path, items):
     path.write_text("".join(json.dumps({"x": item, "text": "a"}) + "\n" for item in items))
-    return columns.parse(describe(str(path)))
+    return columns.concatenate([table for table, _ in json_tables.parse([describe(str(path))])])
 
 
 def read_back(*tables):
@@ -55,21 +55,17 @@ def test_lists_keep_their_nulls(tmp_path, items):
 
 
 def test_large_floats_are_not_read_line_by_line(tmp_path, monkeypatch):
-    monkeypatch.delattr(columns, "records")
+    monkeypatch.delattr(columns, "from_stream")
     items = [1e30, 0.12345678901234568, 3]
     assert read_back(table_of(tmp_path / "m.json", items)) == items
 
 
-def test_a_table_that_was_stored_with_rounded_integers_is_built_again(tmp_path, monkeypatch):
+def test_a_table_that_was_stored_with_rounded_integers_is_built_again(tmp_path):
     ids = [2**64 + 1, 2**64 + 2]
     lines = [{"audio_filepath": f"{n}.wav", "duration": 1, "id": n} for n in ids]
     write_lines(tmp_path / "m.json", lines)
 
-    def read():
-        return columns.values(read_manifest(tmp_path / "m.json", Storage(tmp_path / "cache")).table["id"])
-
-    with monkeypatch.context() as released:
-        released.setattr(columns, "parse", lambda *_: columns.from_records([line | {"id": 2.0**64} for line in lines]))
-        released.setattr(columns, "may_be_rounded", lambda table: [])
-        assert read() == [2.0**64] * 2
-    assert read() == ids
+    storage = Storage(tmp_path / "cache")
+    rounded = columns.from_records([line | {"id": 2.0**64} for line in lines])
+    storage.cache.table("manifest", [[describe(str(tmp_path / "m.json"))], None], lambda: rounded)  # As 0.1.0 did.
+    assert columns.values(read_manifest(tmp_path / "m.json", storage).table["id"]) == ids

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest, as_manifest
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.catalogs.nemo.parsing import as_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.lines import Line
 from tarred_datasets.formats.json_lines import ParseFunc
@@ -32,7 +33,7 @@ class ASRAudioText(Selection[AudioText]):
 
     def __init__(
         self,
-        manifests_files: Paths | AudioManifest,
+        manifests_files: Paths | PagedManifest,
         parse_func: ParseFunc | None = None,
         *,
         parser: Parser | None = None,
@@ -53,27 +54,25 @@ class ASRAudioText(Selection[AudioText]):
     def mapping(self) -> dict[str, list[int]]:
         return self._index()
 
-    def _entry(self, line: int) -> AudioText:
-        record, transcripts, parser = Line(self.manifest, line), self._transcripts, self.parser
+    def entry_of(self, line: Line) -> AudioText:
+        transcripts, parser = self._transcripts, self.parser
         audio_file, duration, offset = self._clip(line)
         return AudioText(
-            id=line,
+            id=line.entry,
             audio_file=audio_file,
             duration=duration,
-            text_tokens=transcripts.tokens(record, parser, is_aggregate(parser))
-            if parser
-            else record.get("token_labels"),
+            text_tokens=transcripts.tokens(line, parser, is_aggregate(parser)) if parser else line.get("token_labels"),
             offset=offset,
-            text_raw=transcripts.text(record),
-            speaker=record.get("speaker"),
-            orig_sr=record.get("orig_sample_rate"),
-            lang=transcripts.lang(record),
+            text_raw=transcripts.text(line),
+            speaker=line.get("speaker"),
+            orig_sr=line.get("orig_sample_rate"),
+            lang=transcripts.lang(line),
         )
 
 
 class AudioTextByFields(ASRAudioText):
     """The same, with transcripts and languages from any fields."""
 
-    def __init__(self, manifest: AudioManifest, transcripts: Transcripts, **options: Any) -> None:
+    def __init__(self, manifest: PagedManifest, transcripts: Transcripts, **options: Any) -> None:
         super().__init__(manifest, **options)
         self._transcripts = transcripts

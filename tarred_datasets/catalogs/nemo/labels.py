@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest, as_manifest
+from tarred_datasets.catalogs.nemo.paged import Page, PagedManifest
+from tarred_datasets.catalogs.nemo.parsing import as_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
+from tarred_datasets.engine.lines import Line
 from tarred_datasets.errors import ManifestError
+from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.patterns import PathLike, Paths
 
 LABEL_KEYS = ("command", "target", "label")
@@ -34,7 +36,7 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
 
     def __init__(
         self,
-        manifests_files: Paths | AudioManifest,
+        manifests_files: Paths | PagedManifest,
         is_regression_task: bool = False,
         *,
         min_duration: float | None = None,
@@ -47,7 +49,7 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
     ) -> None:
         manifest = as_manifest(manifests_files, cache_dir, storage_options)
         super().__init__(manifest, min_duration, max_duration, max_number, do_sort_by_duration, index_by_file_id)
-        self.coded = CodedLabels(manifest, self.lines, is_regression_task)
+        self.coded = CodedLabels(self, is_regression_task)
 
     @cached_property
     def uniq_labels(self) -> list[Any]:
@@ -57,27 +59,33 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
     def mapping(self) -> dict[str, int]:
         return {name: indices[-1] for name, indices in self._index().items()}
 
-    def _entry(self, line: int) -> SpeechLabel:
+    def entry_of(self, line: Line) -> SpeechLabel:
         audio_file, duration, offset = self._clip(line)
-        return SpeechLabel(audio_file, duration, self.coded.distinct[self.coded.codes[line]], offset)
+        return SpeechLabel(audio_file, duration, self.coded.distinct[self.coded.code(line)], offset)
 
 
 class CodedLabels:
-    """`distinct[codes[line]]` is the label of each of some lines, so that each is parsed and checked only once."""
+    """`distinct[code(line)]` is the label of each kept line, so that each is parsed and checked only once."""
 
-    def __init__(self, manifest: AudioManifest, lines: NDArray[np.int32], as_numbers: bool) -> None:
-        self._manifest = manifest
-        self.codes = np.full(len(manifest), -1, np.int32)
-        self.distinct = self._encode(lines)
+    def __init__(self, selection: Selection[Any], as_numbers: bool) -> None:
+        self._manifest = selection.manifest
+        self._keys = [key for key in LABEL_KEYS if key in self._manifest.names]
+        found = self._manifest.derive("labels", selection.filter, lambda: self._find(selection), quiet=True).table
+        self._first_lines = found["line"].to_numpy()
+        self.distinct: list[Any] = json.loads(f"[{','.join(found['label'].to_pylist())}]")
+        self._codes = {_hashable(label): code for code, label in enumerate(self.distinct)}
         if None in self.distinct:
             place = self.place_of(self.distinct.index(None))
             raise ManifestError(f"{place} has no 'label', 'target' or 'command'. Add one, or remove the line.")
         if as_numbers:
             self.distinct = [self.as_number(code, label) for code, label in enumerate(self.distinct)]
 
+    def code(self, line: Line) -> int:
+        return self._codes[_hashable(self._label(line))]
+
     def place_of(self, code: int) -> str:
         """The first line that has `distinct[code]`."""
-        return self._manifest.place(int(np.argmax(self.codes == code)))
+        return self._manifest.place(self._first_lines.item(code))
 
     def as_number(self, code: int, value: Any) -> float:
         try:
@@ -87,18 +95,35 @@ class CodedLabels:
             pass
         raise ManifestError(f"{self.place_of(code)} has the target {value!r}. Regression needs a finite number.")
 
-    def _encode(self, lines: NDArray[np.int32]) -> list[Any]:
-        table = self._manifest.table
-        keys = [key for key in LABEL_KEYS if key in table.column_names]
-        if len(keys) == 1 and table[keys[0]].type in (pa.large_string(), pa.int64()):
-            encoded = pc.dictionary_encode(table[keys[0]].chunk(0).take(lines), null_encoding="encode")
-            self.codes[lines] = encoded.indices.to_numpy()
-            return list(encoded.dictionary.to_pylist())
-        codes: dict[str, int] = {}
-        for line in lines.tolist():
-            label = next((value for key in keys if (value := self._manifest.field[key](line)) is not None), None)
-            self.codes[line] = codes.setdefault(json.dumps(label), len(codes))
-        return list(map(json.loads, codes))
+    def _label(self, line: Line) -> Any:
+        for key in self._keys:
+            if (label := line.lines.field[key](line.number)) is not None:
+                return label
+        return None
+
+    def _find(self, selection: Selection[Any]) -> pa.Table:
+        """Each label as JSON, in the order of their first lines."""
+        firsts: dict[str, int] = {}
+        for number in np.flatnonzero(selection.tally.rows).tolist():
+            page = Page(self._manifest, number)
+            for line in self._candidates(page, selection.kept_in(number)).tolist():
+                label, entry = json.dumps(self._label(Line(page, line))), page.entry(line)
+                firsts[label] = min(firsts.get(label, entry), entry)
+        schema = pa.schema({"label": pa.large_string(), "line": pa.int64()})
+        return pa.table([list(firsts), list(firsts.values())], schema=schema).sort_by("line")
+
+    def _candidates(self, page: Page, lines: Ints) -> Ints:
+        """Those of the lines that may be the first with their label."""
+        keys = [key for key in self._keys if key in page.names]
+        if len(keys) != 1 or page.table[keys[0]].type not in (pa.large_string(), pa.int64()):
+            return lines
+        codes = pc.dictionary_encode(page.table[keys[0]].chunk(0).take(lines), null_encoding="encode").indices
+        return lines[np.unique(codes.to_numpy(), return_index=True)[1]]
+
+
+def _hashable(label: Any) -> object:
+    """It keeps 1, 1.0 and True apart."""
+    return label if type(label) in (str, int) else (json.dumps(label),)
 
 
 def label_name(label: Any) -> str:

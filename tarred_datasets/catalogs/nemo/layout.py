@@ -1,16 +1,17 @@
 """Which shard holds each manifest line: from `shard_id` where that settles it, else from the members' names."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest
+from tarred_datasets.catalogs.nemo.manifest import AudioManifest, home_of
 from tarred_datasets.catalogs.nemo.matching import Matcher
 from tarred_datasets.formats.tar_index import index_of, indexes_of
+from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.urls import PIPE
@@ -42,10 +43,9 @@ class Layout:
         self._storage = storage
         self._numbers = [shard_number(shard.location) for shard in shards]
         self._scopes = _scopes(manifest.files, shards)
-        shard = self._from_shard_ids()
-        self.by_name = shard is None
+        shard = shards_by_id(manifest.numbers("shard_id"), manifest.bounds, manifest.files, shards)
         if shard is None:
-            shard = manifest.derive("join", [shards, "links"], self._from_names).table["shard"].to_numpy()
+            shard = self._from_names()
         self.shard: NDArray[np.int32] = shard
 
     def ambiguity(self, line: int) -> str:
@@ -57,27 +57,7 @@ class Layout:
             "Give the line a shard_id or the member's full name, or pack the data again."
         )
 
-    def _from_shard_ids(self) -> NDArray[np.int32] | None:
-        ids, bounds = self._manifest.numbers("shard_id"), self._manifest.bounds
-        if None in self._numbers or np.isnan(ids).any():
-            return None
-        shard = np.empty(len(ids), np.int32)
-        lookups: dict[int, tuple[NDArray[np.float64], NDArray[np.int32]]] = {}
-        for scope, start, stop in zip(self._scopes, bounds, bounds[1:], strict=False):
-            if id(scope) not in lookups:
-                numbers, first = np.unique(np.array([self._numbers[at] for at in scope], float), return_index=True)
-                if len(numbers) < len(scope):
-                    return None
-                lookups[id(scope)] = numbers, np.array(scope, np.int32)[first]
-            numbers, positions = lookups[id(scope)]
-            nearest = np.searchsorted(numbers[:-1], ids[start:stop])
-            shard[start:stop] = np.where(numbers[nearest] == ids[start:stop], positions[nearest], NOT_GIVEN)
-        # A tar that no line names may have been renamed. If lines are left over too, only names can tell.
-        named = np.zeros(len(self._shards) + 1, bool)
-        named[shard] = True
-        return None if named[NOT_GIVEN] and not named[:-1].all() else shard
-
-    def _from_names(self) -> pa.Table:
+    def _from_names(self) -> NDArray[np.int32]:
         indexes = indexes_of(self._shards, self._storage)
         holder = np.repeat(np.arange(len(indexes)), [len(index.names) for index in indexes]).item
         matcher = Matcher([name for index in indexes for name in index.names])
@@ -105,12 +85,33 @@ class Layout:
                     shard[line] = found.pop() if len(found) == 1 else AMBIGUOUS
                 else:
                     shard[line] = NOT_GIVEN if named >= 0 and numbers.isdisjoint((named, None)) else ABSENT
-        return pa.table({"shard": shard})
+        return shard
+
+
+def shards_by_id(
+    ids: Floats, bounds: Sequence[int], manifests: Sequence[File], shards: Sequence[File]
+) -> NDArray[np.int32] | None:
+    """The shard of each ID, if the IDs settle that. Manifest i has those at `bounds[i]:bounds[i + 1]`."""
+    if np.isnan(ids).any() or None in (numbers := [shard_number(shard.location) for shard in shards]):
+        return None
+    shard, scopes = np.empty(len(ids), np.int32), _scopes(manifests, shards)
+    for _, same in itertools.groupby(range(len(manifests)), lambda file: id(scopes[file])):
+        files = list(same)
+        scope, own = np.array(scopes[files[0]], np.int32), slice(bounds[files[0]], bounds[files[-1] + 1])
+        known, first = np.unique(np.array([numbers[at] for at in scope.tolist()], float), return_index=True)
+        if len(known) < len(scope):
+            return None
+        nearest = np.searchsorted(known[:-1], ids[own])
+        shard[own] = np.where(known[nearest] == ids[own], scope[first][nearest], NOT_GIVEN)
+    # A tar that no line names may have been renamed. If lines are left over too, only names can tell.
+    named = np.zeros(len(shards) + 1, bool)
+    named[shard] = True
+    return None if named[NOT_GIVEN] and not named[:-1].all() else shard
 
 
 def _scopes(manifests: Sequence[File], shards: Sequence[File]) -> list[list[int]]:
     """For each manifest, the shards that its `shard_id`s count among: those beside it, if all files pair up so."""
-    homes = [os.path.dirname(file.location).removesuffix("/sharded_manifests") for file in manifests]
+    homes = [home_of(file.location) for file in manifests]
     beside: dict[str, list[int]] = {}
     for at, shard in enumerate(shards):
         beside.setdefault(os.path.dirname(shard.location), []).append(at)

@@ -1,23 +1,31 @@
-"""Catalogs of speech whose rows are the lines of one table, and the rows that a dataset's filters keep of them."""
+"""Catalogs of speech whose rows are the lines of a manifest, and the rows that a dataset's filters keep of them."""
 
 import bisect
+import hashlib
+import json
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.digest import DIGESTED, digest_lines
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest
+from tarred_datasets.catalogs.nemo.paged import Page, PagedManifest
+from tarred_datasets.catalogs.nemo.pages import Listing
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.lines import FILE_ID, Line
+from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.rows import Rows
+from tarred_datasets.engine.tally import Costs, Tally, count_costs
 from tarred_datasets.errors import NothingLeft
-from tarred_datasets.plan.hashing import Ints
+from tarred_datasets.formats import columns
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.histogram import Histogram
+from tarred_datasets.storage.blocks import Blocks, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.member import Span
 
@@ -28,30 +36,43 @@ logger = logging.getLogger("tarred_datasets")
 
 
 class ListedCatalog(Catalog):
-    """Shard i has the manifest's lines `order[starts[i]:starts[i + 1]]`."""
+    """Shard i has the manifest's pages from `firsts[i]` up to `stops[i]`."""
 
-    def __init__(self, manifest: AudioManifest, order: NDArray[np.int32], starts: list[int]) -> None:
+    def __init__(self, manifest: PagedManifest, shard_of_group: Ints, shard_count: int) -> None:
+        """A shard has at most one group. A group whose shard is negative has no rows."""
         self.manifest = manifest
-        self.order = order
-        self.starts = starts
+        self.shard_of_page = shard_of_group[manifest.pages.groups]
+        used = np.flatnonzero(shard_of_group >= 0)
+        self.firsts, self.stops = np.zeros((2, shard_count), np.int64)
+        self.firsts[shard_of_group[used]] = manifest.pages.groups.searchsorted(used)
+        self.stops[shard_of_group[used]] = manifest.pages.groups.searchsorted(used, "right")
+        self.page_starts: list[int] = [0, *np.cumsum(manifest.pages.sizes).tolist()]
+        self.starts: list[int] = self.shard_bounds(manifest.pages.sizes).tolist()
+
+    def shard_bounds(self, counts: Ints) -> Ints:
+        """The rows before each shard and then the total, if each page has so many."""
+        before = np.concatenate([[0], np.cumsum(counts)])
+        return np.concatenate([[0], np.cumsum(before[self.stops] - before[self.firsts])])
+
+    def pages_of(self, shard: int) -> range:
+        return range(self.firsts.item(shard), self.stops.item(shard))
 
     def table(self, shard: int) -> pa.Table:
-        lines = self.lines_of(shard)
-        ids = pa.array(map(self.manifest.field[FILE_ID], lines.tolist()), pa.large_string())
-        table = self.manifest.table.take(lines)
+        tables = [self.manifest.page(page).table for page in self.pages_of(shard) if self.manifest.pages.sizes[page]]
+        table = columns.concatenate(tables or [self.manifest.pages.schema.empty_table()])
+        ids = self.manifest.file_ids_of(table) if len(table) else pa.array([], pa.large_string())
         return pa.table({name: table[name] for name in table.column_names} | {FILE_ID: ids})
 
     def summary(self, shard: int) -> Mapping[str, Any]:
         return {"rows": self.starts[shard + 1] - self.starts[shard]}
 
     def line(self, shard: int, row: int) -> Line:
-        return Line(self.manifest, self.order.item(self.starts[shard] + row))
+        place = self.page_starts[self.firsts.item(shard)] + row
+        page = bisect.bisect_right(self.page_starts, place) - 1
+        return Line(self.manifest.page(page), place - self.page_starts[page])
 
     @abstractmethod
     def members(self, shard: int, row: int) -> Mapping[str, Span]: ...
-
-    def lines_of(self, shard: int) -> NDArray[np.int32]:
-        return self.order[self.starts[shard] : self.starts[shard + 1]]
 
     def rows(self, selection: Selection[Any]) -> "ListedRows":
         """The rows of the selected lines."""
@@ -69,11 +90,12 @@ class ListedRows(Rows):
         super().__init__(catalog, catalog.starts)
         self.manifest = catalog.manifest
         self.selection = selection
-        self._order = catalog.order
-        kept = np.zeros(len(self.manifest), bool)
-        kept[selection.lines] = True
-        self._places = np.arange(len(self._order), dtype=np.int32)[kept[self._order]]  # Of each row, in `_order`.
-        self.shard_bounds = np.searchsorted(self._places, np.array(self.starts, np.int32))
+        counts, shards = selection.tally.rows, catalog.shard_of_page
+        used = np.flatnonzero((counts > 0) & (shards >= 0))
+        self.pages: Ints = used[np.argsort(shards[used], kind="stable")]  # Those with rows, in the rows' order.
+        self._bounds: list[int] = [0, *np.cumsum(counts[self.pages]).tolist()]
+        self._views: Recent[int, _View] = Recent(self.manifest.pages.remembered)
+        self.shard_bounds = catalog.shard_bounds(counts)
         self.filtered = {**selection.filtered, **filtered}
         if self.filtered:
             logger.info("Kept %d of %d manifest lines; left out: %s", len(self), len(self.manifest), self.filtered)
@@ -84,45 +106,40 @@ class ListedRows(Rows):
             )
 
     def locate(self, row: int) -> tuple[int, int]:
-        place = self._places.item(row)
-        shard = bisect.bisect_right(self.starts, place) - 1
-        return shard, place - self.starts[shard]
+        at = bisect.bisect_right(self._bounds, row) - 1
+        _, first, kept, shard, before = self._views.get(at) or self._view(at)
+        return shard, before + kept[row - first]
+
+    def line(self, row: int) -> Line:
+        at = bisect.bisect_right(self._bounds, row) - 1
+        page, first, kept, _, _ = self._views.get(at) or self._view(at)
+        return Line(page, kept[row - first])
 
     def spans(self, shard: int, number: int) -> Mapping[str, Span]:
         return self.catalog.members(shard, number)  # Ours need no check.
 
     def entry(self, row: int) -> int:
-        return self._order.item(self._places.item(row))
+        return self.line(row).entry
 
     def entries(self) -> NDArray[np.int32]:
-        return self._order[self._places]
+        return np.concatenate([self.kept_listing(page).lines for page in self.pages.tolist()], dtype=np.int32)
 
-    def line(self, row: int) -> Line:
-        return Line(self.manifest, self._order.item(self._places.item(row)))
-
-    def entries_of(self, rows: list[int]) -> list[int]:
-        entries: list[int] = self._order[self._places[rows]].tolist()
-        return entries
-
-    def file_id(self, row: int) -> str:
-        return str(self.manifest.field[FILE_ID](self.entry(row)))
+    def kept_listing(self, page: int) -> Listing:
+        listing = self.manifest.pages.listing(page)
+        if self.selection.tally.rows[page] == len(listing.lines):
+            return listing
+        kept = self.selection.filter.keeps(listing)
+        return Listing(listing.lines[kept], listing.durations[kept], listing.skipped[kept])
 
     def sample_key(self, row: int) -> str:
-        return self.key_of(self.entry(row))
-
-    def key_of(self, line: int) -> str:
-        return self.repeats.key(self.manifest.field[FILE_ID](line), line)
+        return self.line(row).key
 
     def place(self, row: int) -> str:
-        return self.manifest.place(self.entry(row))
-
-    def kept_index(self, row: int) -> int:
-        """The row's index in the selection, which is in the manifest's order."""
-        return int(self.selection.lines.searchsorted(np.int32(self.entry(row))))
+        return self.line(row).place
 
     @property
-    def column_names(self) -> list[str]:
-        return list(self.manifest.table.column_names)
+    def schema(self) -> pa.Schema:
+        return self.manifest.pages.schema
 
     def whole_column(self, name: str) -> pa.Array:
         return self.manifest.file_ids() if name == FILE_ID else self.manifest.table[name].chunk(0)
@@ -130,5 +147,80 @@ class ListedRows(Rows):
     def digest(self, rows: Ints | None) -> str:
         return digest_lines(self.manifest, self.entries() if rows is None else self.entries()[rows])
 
+    def shard_digests(self) -> tuple[str, Mapping[str, str]]:
+        """Filters drop the shortest, the longest and the last lines, so their counts say which are kept."""
+        digests = dict(self.manifest.pages.digests(self.pages))
+        dropped = {reason: counts[self.pages] for reason, counts in self.selection.dropped.items()}
+        counts = {reason: hashlib.sha256(own.tobytes()).hexdigest() for reason, own in dropped.items() if own.any()}
+        covered = {name: digests.pop(name, None) for name in ("", *DIGESTED, *counts)}
+        return hashlib.sha256(json.dumps([covered, counts]).encode()).hexdigest(), digests
+
+    def histogram(self, column: str) -> Histogram | None:
+        def build() -> pa.Table:
+            return count_costs(Costs(self._numbers(column, page)) for page in range(len(self.manifest.pages.sizes)))
+
+        if column == "duration":
+            return self.histogram_from(self.selection.tally)
+        return self.histogram_from(Tally(self.derive("tally", [self.extent, column], build, quiet=True)))
+
+    def histogram_from(self, tally: Tally) -> Histogram | None:
+        """From a tally with a part for each page of the manifest."""
+        return None if tally.unknown[self.pages].any() else tally.histogram(self.catalog.firsts, self.catalog.stops)
+
+    def numbers_of(self, column: str, shard: int) -> Floats:
+        return np.concatenate([np.zeros(0), *(self._numbers(column, page) for page in self.catalog.pages_of(shard))])
+
+    def lines_in(self, page: int) -> Iterable[Line]:
+        """The rows that a page of the manifest has."""
+        if not self._has_rows(page):
+            return []
+        lines = self.manifest.page(page)
+        return (Line(lines, number) for number in self.selection.kept_in(page).tolist())
+
+    @property
+    def extent(self) -> object:
+        """JSON that says which lines of which pages are rows, for the key of what is derived from them."""
+        return [
+            self.manifest.pages.checksum,
+            self.selection.filter,
+            hashlib.sha256(np.sort(self.pages).data).hexdigest(),
+        ]
+
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self.manifest.derive(kind, key, build, quiet)
+
+    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+        return self.manifest.derive_blocks(kind, key, write)
+
+    def _file_id_parts(self) -> list[pa.Array]:
+        return [self.file_ids]
+
+    def _has_rows(self, page: int) -> bool:
+        return bool(self.selection.tally.rows[page] and self.catalog.shard_of_page[page] >= 0)
+
+    def _numbers(self, column: str, page: int) -> Floats:
+        if not self._has_rows(page):
+            return np.zeros(0)
+        if column == "duration":
+            return self.kept_listing(page).durations
+        return np.asarray(self.manifest.pages.table(page)[column].to_numpy(), float)[self.selection.kept_in(page)]
+
+    def _view(self, at: int) -> "_View":
+        number, catalog = self.pages.item(at), self.catalog
+        page, (first, stop) = self.manifest.page(number), self._bounds[at : at + 2]
+        kept = (
+            range(stop - first) if len(page.table) == stop - first else memoryview(self.selection.kept_in(number).data)
+        )
+        shard = catalog.shard_of_page.item(number)
+        before = catalog.page_starts[number] - catalog.page_starts[catalog.firsts.item(shard)]
+        return self._views.remember(at, _View(page, first, kept, shard, before))
+
+
+class _View(NamedTuple):
+    """A page whose `kept` lines are the rows from `first` on. Its shard has so many lines `before` it."""
+
+    page: Page
+    first: int
+    kept: Sequence[int]
+    shard: int
+    before: int

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.errors import ShardError
 from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Span
@@ -12,14 +12,16 @@ from tarred_datasets.storage.member import Span
 class LooseFiles(ListedCatalog):
     """They have no locality to keep, so they are one shard."""
 
-    def __init__(self, manifest: AudioManifest) -> None:
-        super().__init__(manifest, np.arange(len(manifest), dtype=np.int32), [0, len(manifest)])
+    def __init__(self, manifest: PagedManifest) -> None:
+        if len(manifest.pages.group_ids) > 1:
+            manifest = manifest.regrouped("as one", lambda lines: np.zeros(len(lines), int))
+        super().__init__(manifest, np.zeros(1, int), 1)
 
     def shards(self) -> list[None]:
         return [None]
 
     def members(self, shard: int, row: int) -> dict[str, Span]:
-        path = self.manifest.beside(row, self.manifest.field["audio_filepath"](row))
+        path = self.manifest.beside(row, self.line(shard, row)["audio_filepath"])
         try:
             file = describe(path)
         except OSError as error:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.catalogs.nemo.manifest import file_id
+from tarred_datasets.catalogs.nemo.fields import file_id
 from tarred_datasets.formats.tar import clean_name
 from tarred_datasets.formats.tar_index import Index
 

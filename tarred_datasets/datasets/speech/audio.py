@@ -15,13 +15,13 @@ from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.opening import Data, find_speech
 from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
 from tarred_datasets.datasets.speech.fields import ARRAYS, VALUES, Field
+from tarred_datasets.datasets.speech.line_costs import LineCost, token_counts
 from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field, lengths_name
 from tarred_datasets.engine.collation.padding import Allocate, pad
 from tarred_datasets.engine.context import key_in
-from tarred_datasets.engine.costs import Cost
+from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, realise
 from tarred_datasets.engine.lines import Line
-from tarred_datasets.engine.subsets import chosen_rows
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.patterns import Paths
@@ -92,22 +92,33 @@ class AudioDataset(SpeechDataset):
             columns=self._named_columns(),
             reads_any_column=self._hands_out_lines(),
         )
-        self.rows.sample_key(0)  # This finds the file IDs that repeat, which each worker would otherwise do again.
 
     def cost(self, name: str) -> Floats:
         if name in self._costs:
-            given = self._given_cost(name)
+            given = self._given_cost(name).column(self._chosen)
             return longest_after(self.featurizer, given) if name == Cost.DURATION else given
         if name != Cost.TOKENS:
             return super().cost(name)
+        return self._token_counts().column(self._chosen)
+
+    def _cost_owner(self) -> type[SpeechDataset]:
+        return AudioDataset
+
+    def _speech_cost(self, name: str) -> ShardCost | None:
+        if name in self._costs:
+            given = self._given_cost(name).by_shard()
+            return self._augmented_cost(given) if given and name == Cost.DURATION else given
+        return self._token_counts().by_shard() if name == Cost.TOKENS else super()._speech_cost(name)
+
+    def _token_counts(self) -> LineCost:
         if self._tokenize is None:
             raise ValueError(
                 'Counting tokens needs a tokenizer, or costs={"tokens": a field or a function of the line}'
             )
-        return self._token_counts(self._tokenize, chosen_rows(self).tolist())
+        return token_counts(self.rows, self._tokenize, self.tokenizer, ["of lines", _TRANSCRIPTS])
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> dict[str, Any]:
-        sample = {"audio": clip, "key": key_in(source, self.rows.key_of(line.number))}
+        sample = {"audio": clip, "key": key_in(source, line.key)}
         for field in self._fields:
             sample[field.name] = _TRANSCRIPTS.text(line, None) if field.name == "text" else field.read(line)
         if self._tokenize is not None:
@@ -148,17 +159,17 @@ class AudioDataset(SpeechDataset):
             if name == "text" and has_text:
                 fields.append(Field(name, VALUES, str))
             else:
-                fields.append(Field.of(name, self._column(name, "fields"), self._pad_values))
+                self._require_column(name, "fields")
+                fields.append(Field.of(name, self.rows, self._pad_values))
         return fields
 
-    def _column(self, name: str, argument: str) -> Any:
+    def _require_column(self, name: str, argument: str) -> None:
         manifest = self.rows.manifest
         if name not in manifest.names:
             raise ManifestError(
                 f"No line of {manifest.name} has the {name!r} that {argument} names. "
                 f"{arguments.nearest(name, manifest.names)}"
             )
-        return self.rows.whole_column(name)
 
     def _checked_costs(self, costs: Mapping[str, CostOfLine]) -> dict[str, CostOfLine]:
         if not isinstance(costs, Mapping):
@@ -166,7 +177,7 @@ class AudioDataset(SpeechDataset):
         for name, source in costs.items():
             arguments.one_of("each name in costs", name, [cost.value for cost in Cost])
             if isinstance(source, str):
-                self._column(source, "costs")
+                self._require_column(source, "costs")
             elif not callable(source):
                 raise ValueError(f"costs[{name!r}] must be a field or a function of the line, got {source!r}")
         return dict(costs)
@@ -196,18 +207,19 @@ class AudioDataset(SpeechDataset):
         subclassed = type(self).load is not AudioDataset.load
         return bool(self.transform or by_function or subclassed or any(map(callable, self._costs.values())))
 
-    def _given_cost(self, name: str) -> Floats:
-        """A line's number under a field, the length of its list there, or what a function gives."""
-        source, costs = self._costs[name], np.zeros(len(self.rows))
-        for row in chosen_rows(self).tolist():
-            line = self.rows.line(row)
-            value = source(line) if callable(source) else line.get(source)
-            if isinstance(source, str) and isinstance(value, list):
-                value = len(value)
-            if not isinstance(value, numbers.Real | None):
-                raise ManifestError(f"{line.place} gives {value!r:.100} for the cost {name!r}. Give a number.")
-            costs[row] = np.nan if value is None else value
-        return costs
+    def _given_cost(self, name: str) -> LineCost:
+        source = self._costs[name]
+        return LineCost(self.rows, partial(_cost_of, name, source), None if callable(source) else ["field", source])
+
+
+def _cost_of(name: str, source: CostOfLine, line: Line) -> float:
+    """A line's number under a field, the length of its list there, or what a function gives."""
+    value = source(line) if callable(source) else line.get(source)
+    if isinstance(source, str) and isinstance(value, list):
+        value = len(value)
+    if not isinstance(value, numbers.Real | None):
+        raise ManifestError(f"{line.place} gives {value!r:.100} for the cost {name!r}. Give a number.")
+    return np.nan if value is None else float(value)
 
 
 def _checked_pad_values(given: Mapping[str, float], tokenize: LineTokenizer | None) -> dict[str, float]:

@@ -1,9 +1,9 @@
 """What the speech datasets share: a catalog for their rows, and the clip of each."""
 
-import contextlib
 import hashlib
 import io
-from collections.abc import Callable, Collection, Iterable, Sequence, Sized
+import math
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, Unpack
 
@@ -21,9 +21,9 @@ from tarred_datasets.datasets.speech.augmentors import augmentor_in
 from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.context import Context, skip_seeding
-from tarred_datasets.engine.costs import Cost
+from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
-from tarred_datasets.engine.lines import FILE_ID, Line
+from tarred_datasets.engine.lines import FILE_ID, Line, values_of
 from tarred_datasets.engine.reading.reader import DATA_FAULTS
 from tarred_datasets.engine.traits import Traits
 from tarred_datasets.errors import DecodeError, ManifestError, TarredError
@@ -58,6 +58,24 @@ class SpeechDataset(TarredDataset):
             return longest_after(self.featurizer, self._seconds())
         return self._seconds() if name == Cost.SECONDS else super().cost(name)
 
+    def _cost_by_shard(self, name: str) -> ShardCost | None:
+        return self._speech_cost(name) if self._has_cost_of(self._cost_owner()) else None
+
+    def _cost_owner(self) -> type[TarredDataset]:
+        """The class whose `cost` equals `_speech_cost`."""
+        return SpeechDataset
+
+    def _speech_cost(self, name: str) -> ShardCost | None:
+        if name not in (Cost.DURATION, Cost.LENGTH, Cost.SECONDS):
+            return self._column_by_shard(name)
+        seconds = self._column_by_shard(Cost.DURATION)
+        if seconds is None or seconds.histogram.tops[0] == 0:  # Such clips have to be measured.
+            return None
+        return seconds if name == Cost.SECONDS else self._augmented_cost(seconds)
+
+    def _augmented_cost(self, seconds: ShardCost) -> ShardCost:
+        return seconds.through(partial(longest_after, self.featurizer))
+
     def load(self, row: int, member: Member, context: Context) -> Any:
         line = self.rows.line(row)
         return self._sample(row, line, self._clip(line, member, context), context.source, context.warn_once)
@@ -71,19 +89,20 @@ class SpeechDataset(TarredDataset):
         plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
         if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
             return None
-        manifest, members, entries = self.rows.manifest, self.rows.main_members(rows, files), self.rows.entries_of(rows)
-        offsets = manifest.numbers_at("offset", entries)
-        durations = [0.0] * len(rows) if manifest.whole_clips else manifest.numbers_at("duration", entries)
+        manifest, members, lines = (
+            self.rows.manifest,
+            self.rows.main_members(rows, files),
+            list(map(self.rows.line, rows)),
+        )
+        offsets = values_of(lines, "offset") if "offset" in manifest.names else [math.nan] * len(rows)
+        durations = [0.0] * len(rows) if manifest.whole_clips else values_of(lines, "duration")
         clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
-        return self._samples(rows, entries, clips, source, warn)
+        return self._samples(rows, lines, clips, source, warn)
 
     def _samples(
-        self, rows: list[int], entries: list[int], clips: Stack | list[Any], source: str | None, warn: Warn
+        self, rows: list[int], lines: list[Line], clips: Stack | list[Any], source: str | None, warn: Warn
     ) -> Sequence[Any]:
-        return [
-            self._sample(row, Line(self.rows.manifest, entry), clip, source, warn)
-            for row, entry, clip in zip(rows, entries, clips, strict=True)
-        ]
+        return [self._sample(row, line, clip, source, warn) for row, line, clip in zip(rows, lines, clips, strict=True)]
 
     def _traits(self, batch_format: str, **others: Any) -> Traits:
         rate = self.featurizer.sample_rate
@@ -97,7 +116,7 @@ class SpeechDataset(TarredDataset):
             raise ValueError(
                 f"featurizer must have process and sample_rate, as WaveformFeaturizer has, got {featurizer!r}"
             )
-        if self._channel_key and self._channel_key not in catalog.manifest.table.column_names:
+        if self._channel_key and self._channel_key not in catalog.manifest.pages.schema.names:
             raise ValueError(
                 'channel_selector must be None, "average", an index, indices or a manifest key, '
                 f"got {self._channel_key!r}"
@@ -123,14 +142,6 @@ class SpeechDataset(TarredDataset):
             offsets = np.nan_to_num(manifest.numbers("offset")[lines[unknown]])
             durations[unknown] = np.maximum(table["seconds"].to_numpy() - offsets, 0)
         return durations
-
-    def _token_counts(self, tokens: Callable[[Line], Sized], rows: Iterable[int]) -> Floats:
-        """For these rows, and 0 for any others."""
-        counts = np.zeros(len(self.rows), np.float32)
-        for row in rows:
-            with contextlib.suppress(ManifestError):  # It is raised or skipped when the row is read.
-                counts[row] = len(tokens(self.rows.line(row)))
-        return counts
 
     def _decodes_itself(self) -> bool:
         return getattr(self.featurizer.process, "__func__", None) is WaveformFeaturizer.process

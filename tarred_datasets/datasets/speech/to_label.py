@@ -78,7 +78,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
         self.engine_traits = self._traits(batch_format, columns=(*self._clip_columns(), *LABEL_KEYS))
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> tuple[Any, ...]:
-        return clip, None, self._targets[self.collection.coded.codes.item(line.number)][0], 1
+        return clip, None, self._targets[self.collection.coded.code(line)][0], 1
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
         audio = torch.from_numpy(realise(sample[0], np.float32))
@@ -182,7 +182,7 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
         self._dtype = np.float32 if self.is_regression_task else np.int64
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> tuple[Any, ...]:
-        labels = np.array(self._targets[self.collection.coded.codes.item(line.number)], self._dtype)
+        labels = np.array(self._targets[self.collection.coded.code(line)], self._dtype)
         return clip, None, labels, len(labels)
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Batch:

@@ -9,14 +9,16 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.catalogs.nemo.audio_text import ASRAudioText, AudioText, AudioTextByFields
 from tarred_datasets.catalogs.opening import Data, open_speech
 from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
+from tarred_datasets.datasets.speech.line_costs import LineCost, token_counts
 from tarred_datasets.engine.collation.padding import Allocate, SampleColumns, columns, pad
 from tarred_datasets.engine.collation.tuples import further_fields
-from tarred_datasets.engine.costs import Cost
+from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
-from tarred_datasets.engine.lines import Line
+from tarred_datasets.engine.lines import Line, values_of
 from tarred_datasets.formats.json_lines import ParseFunc
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.patterns import Paths
@@ -27,6 +29,7 @@ from tarred_datasets.text.tokenizers import TokenizerParser
 from tarred_datasets.text.transcripts import Parser, Transcripts, is_aggregate
 
 _SURVEYED_LINES = 2000  # Enough to meet any character that is at all common, in a few milliseconds.
+_SURVEYED_PAGES = 8
 
 
 @dataclass
@@ -88,6 +91,8 @@ class _TarredAudioToTextDataset(SpeechDataset):
         self.manifest_processor = ManifestProcessor(self.collection, parser)
         self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
         self.return_sample_id = return_sample_id
+        if return_sample_id:
+            self.collection.index_of(0)  # This finds the filtered lines, which each worker would otherwise do again.
         self.engine_traits = self._traits(
             f"text, {featurizer.sample_rate} Hz, pad_id={pad_id}, return_sample_id={return_sample_id}",
             vocabulary=partial(vocabulary_of, parser),
@@ -100,35 +105,43 @@ class _TarredAudioToTextDataset(SpeechDataset):
         return self.collection[sample_id]
 
     def cost(self, name: str) -> Floats:
-        if name == Cost.TOKENS:
-            return self._token_counts(
-                lambda line: self._tokens(line, lambda topic, message: None), range(len(self.rows))
-            )
-        return super().cost(name)
+        return self._token_counts().column(None) if name == Cost.TOKENS else super().cost(name)
+
+    def _cost_owner(self) -> type[SpeechDataset]:
+        return _TarredAudioToTextDataset
+
+    def _speech_cost(self, name: str) -> ShardCost | None:
+        return self._token_counts().by_shard() if name == Cost.TOKENS else super()._speech_cost(name)
+
+    def _token_counts(self) -> LineCost:
+        is_ours = getattr(self._tokens, "__func__", None) is _TarredAudioToTextDataset._tokens
+        options = [self._transcripts, self.bos_id is None, self.eos_id is None]
+        tokens = partial(self._tokens, warn=lambda topic, message: None)
+        return token_counts(self.rows, tokens, self.manifest_processor.parser if is_ours else None, options)
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> tuple[Any, ...]:
         tokens = self._tokens(line, warn)
         if self.return_sample_id:
-            return clip, None, tokens, None, self.rows.kept_index(row)
+            return clip, None, tokens, None, self.collection.index_of(line.entry)
         return clip, None, tokens, None
 
     def _samples(
-        self, rows: list[int], entries: list[int], clips: Stack | list[Any], source: str | None, warn: Warn
+        self, rows: list[int], lines: list[Line], clips: Stack | list[Any], source: str | None, warn: Warn
     ) -> Sequence[Any]:
-        manifest, no_lengths = self.rows.manifest, [None] * len(rows)
-        tokens = self._plain_tokens(entries) or [self._tokens(Line(manifest, entry), warn) for entry in entries]
-        ids = [[self.rows.kept_index(row) for row in rows]] if self.return_sample_id else []
+        no_lengths = [None] * len(rows)
+        tokens = self._plain_tokens(lines) or [self._tokens(line, warn) for line in lines]
+        ids = [[self.collection.index_of(line.entry) for line in lines]] if self.return_sample_id else []
         samples = SampleColumns(clips, no_lengths, tokens, no_lengths, *ids)
         is_ours = getattr(self.collate, "__func__", None) is _TarredAudioToTextDataset.collate
         return samples if is_ours else list(samples)  # A subclass's may sort the list.
 
-    def _plain_tokens(self, entries: list[int]) -> Stack | None:
+    def _plain_tokens(self, lines: list[Line]) -> Stack | None:
         """Plain transcripts become characters all at once."""
         parser, manifest = self.manifest_processor.parser, self.rows.manifest
         has_ends = self.bos_id is not None or self.eos_id is not None
         if type(parser) is not CharParser or has_ends or "token_labels" in manifest.names:
             return None
-        return parser.encode_plain(list(map(manifest.field[self._transcripts.text_field], entries)))
+        return parser.encode_plain(values_of(lines, self._transcripts.text_field))
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
         audio, tokens = torch.from_numpy(realise(sample[0], np.float32)), torch.from_numpy(sample[2])
@@ -159,8 +172,10 @@ class _TarredAudioToTextDataset(SpeechDataset):
     def _survey(self, parser: CharParser, text: str) -> str | None:
         """There is one warning, so it looks across the manifest for other characters that vanish too."""
         if lost := parser.vanishing(text):
-            for line in self.collection.lines[:: max(1, len(self.collection) // _SURVEYED_LINES)].tolist():
-                if isinstance(other := self.collection.manifest.field[self._transcripts.text_field](line), str):
+            pages = self.rows.pages[:: ceil_div(len(self.rows.pages), _SURVEYED_PAGES)].tolist()
+            lines = [line for page in pages for line in self.rows.lines_in(page)]
+            for other in values_of(lines[:: max(1, len(lines) // _SURVEYED_LINES)], self._transcripts.text_field):
+                if isinstance(other, str):
                     lost |= parser.vanishing(other)
             self._vanishing = (
                 f"Characters of {self.collection.manifest.name} are not in labels and vanish from the "

@@ -1,0 +1,77 @@
+"""Which lines a dataset's limits keep, and a count of them by page."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.catalogs.nemo.pages import SKIPME, Listing, Mask, Pages
+from tarred_datasets.engine.tally import Costs, Tally, count_costs
+from tarred_datasets.plan.hashing import Floats
+
+REASONS = (SKIPME, "min_duration", "max_duration", "max_utts")
+"""A line that is left out counts under the first of these that applies."""
+
+
+class LineFilter(NamedTuple):
+    """Both limits are inclusive. `stop` is the first line of the manifest that is past `max_utts`."""
+
+    shortest: float
+    longest: float
+    stop: int | None = None
+
+    def keeps(self, listing: Listing) -> Mask:
+        return self._reasons(listing) == len(REASONS)
+
+    def tally(self, manifest: PagedManifest) -> Tally:
+        """The durations of each page's kept lines. The others are counted under their reasons, if there are any."""
+        every = manifest.pages.durations
+        least = max(every.least - manifest.pages.resolution, 0)
+        if self.shortest <= least and every.most <= self.longest and self.stop is None:
+            return every
+        return Tally(
+            manifest.derive("kept", [manifest.pages.checksum, self], lambda: self._count(manifest.pages), True)
+        )
+
+    def _reasons(self, listing: Listing) -> np.ndarray:
+        """Each line's place in `REASONS`, or one past their end."""
+        reasons = np.full(len(listing.durations), len(REASONS), np.int8)
+        if self.stop is not None:
+            reasons[listing.lines >= self.stop] = 3
+        reasons[listing.durations > self.longest] = 2
+        reasons[listing.durations < self.shortest] = 1
+        reasons[listing.skipped] = 0
+        return reasons
+
+    def _count(self, pages: Pages) -> pa.Table:
+        dropped = np.zeros((len(pages.sizes), len(REASONS)), np.int64)
+
+        def kept() -> Iterator[Costs]:
+            for page, size in enumerate(pages.sizes.tolist()):
+                if not size:
+                    yield Costs(np.zeros(0))
+                    continue
+                stated = pages.stated(page) if self.stop is None else None
+                if stated and self._is_settled_by(stated[0][stated[1] > 0], pages.resolution):
+                    listing, counts = Listing(stated[1], stated[0], np.zeros(len(stated[0]), bool)), stated[1]
+                else:
+                    listing, counts = pages.listing(page), None
+                reasons = self._reasons(listing)
+                dropped[page] = np.bincount(reasons, counts, len(REASONS) + 1)[:-1]
+                keep = reasons == len(REASONS)
+                yield Costs(listing.durations[keep], None if counts is None else counts[keep])
+
+        table = count_costs(kept())
+        for reason, counts in zip(REASONS, dropped.T, strict=True):
+            table = table.append_column(reason, pa.array(counts))
+        return table
+
+    def _is_settled_by(self, seconds: Floats, resolution: float) -> bool:
+        """Whether each of these rounded durations is on the same side of both limits as all that it stands for."""
+        if not resolution:
+            return True
+        lows = np.maximum(seconds - resolution, 0)
+        across_shortest = (lows < self.shortest) & (self.shortest <= seconds)
+        return not (across_shortest | ((lows < self.longest) & (self.longest < seconds))).any()
