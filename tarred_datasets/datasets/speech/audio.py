@@ -22,6 +22,7 @@ from tarred_datasets.engine.context import key_in
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, realise
 from tarred_datasets.engine.lines import Line
+from tarred_datasets.engine.subsets import chosen_rows
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.patterns import Paths
@@ -95,11 +96,11 @@ class AudioDataset(SpeechDataset):
 
     def cost(self, name: str) -> Floats:
         if name in self._costs:
-            given = self._given_cost(name).column(self._chosen)
+            given = self._given_cost(name).column(chosen_rows(self))
             return longest_after(self.featurizer, given) if name == Cost.DURATION else given
         if name != Cost.TOKENS:
             return super().cost(name)
-        return self._token_counts().column(self._chosen)
+        return self._token_counts().column(chosen_rows(self))
 
     def _cost_owner(self) -> type[SpeechDataset]:
         return AudioDataset

@@ -27,9 +27,9 @@ class LineCost(NamedTuple):
     of_line: Callable[[Line], float]
     key: object
 
-    def column(self, chosen: Ints | None) -> Floats:
+    def column(self, chosen: Ints | None = None) -> Floats:
         """For all rows, or for the chosen ones with 0 for the others."""
-        if chosen is None:
+        if chosen is None or len(chosen) == len(self.rows):
             return _joined(self._blocks(), self.rows.pages.tolist())
         costs = np.zeros(len(self.rows))
         costs[chosen] = [self.of_line(self.rows.line(row)) for row in chosen.tolist()]

@@ -105,7 +105,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
         return self.collection[sample_id]
 
     def cost(self, name: str) -> Floats:
-        return self._token_counts().column(None) if name == Cost.TOKENS else super().cost(name)
+        return self._token_counts().column() if name == Cost.TOKENS else super().cost(name)
 
     def _cost_owner(self) -> type[SpeechDataset]:
         return _TarredAudioToTextDataset
