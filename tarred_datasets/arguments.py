@@ -64,3 +64,11 @@ def nearest(name: object, known: Collection[str]) -> str:
     if close:
         return f"Did you mean {close[0]!r}?"
     return f"The choices are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else "See the docs for the choices."
+
+
+def share(part: str | None) -> tuple[int, int]:
+    """One of several jobs, written "I/N", as its number from 0 and their count."""
+    match = re.fullmatch(r"(\d+)/(\d+)", "0/1" if part is None else str(part))
+    if match is None or not int(match[2]) or int(match[1]) > int(match[2]):
+        raise ValueError(f'part must be "I/N", with I from 0 to N - 1 or from 1 to N, got {part!r}')
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -9,14 +9,14 @@ from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import with_checked_columns
 from tarred_datasets.catalogs.nemo.listed import ListedCatalog
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
-from tarred_datasets.catalogs.nemo.pages import SKIPME, Listing, Pages, StoredPages
+from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, StoredPages
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.lines import FILE_ID, accessors
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Tally
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.storage.blocks import Blocks, BlockWriter, Write
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.member import Span
@@ -42,7 +42,7 @@ class _CatalogManifest(PagedManifest):
         self._rows = rows
         stated = rows.summaries
         if rows.catalog.unique_file_ids and stated.digest and stated.durations and SKIPME not in rows.column_names:
-            pages: Pages = _StatedPages(rows, stated.durations)
+            pages: LinePages = _StatedPages(rows, stated.durations)
         else:
             pages = StoredPages(rows.derive_blocks("manifest", "pages", self._write))
         super().__init__(pages, [File(rows.shard_name(0), 0, 0)], None)
@@ -58,7 +58,7 @@ class _CatalogManifest(PagedManifest):
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self._rows.derive(kind, ["as speech", key], build, quiet)
 
-    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         return self._rows.derive_blocks(kind, ["as speech", key], write)
 
     def place(self, line: int) -> str:
@@ -76,7 +76,7 @@ class _CatalogManifest(PagedManifest):
         arrange(stretches(), np.zeros(1, int), self.file_ids_of, writer, {})
 
 
-class _StatedPages(Pages):
+class _StatedPages(LinePages):
     """Each shard is a page, which the catalog makes when it is read."""
 
     def __init__(self, rows: Rows, durations: Tally) -> None:

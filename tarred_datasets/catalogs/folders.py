@@ -67,7 +67,8 @@ class Located:
             manifest: PagedManifest = SidecarManifest(self.shards.shards, self.storage, strict=True)
         else:
             manifest = read_manifest(self.manifests, self.storage)
-        return ManifestTars(manifest, self.shards, self.storage, strict=False).rows(Selection(manifest))
+        catalog = ManifestTars(manifest, self.shards, self.storage, strict=False)
+        return catalog.rows(Selection(catalog.manifest))
 
     def store_catalog(self) -> None:
         """Parse the manifests, and store their pages and summaries beside them."""

@@ -94,7 +94,7 @@ class LhotseFilters:
             return {} if is_kept else {"keep": np.zeros(len(dataset.rows), bool)}
         column = dataset.rows.whole_column(_STATUS)
         if column.type == pa.large_string():
-            passes = pc.equal(column, self._status).fill_null(True).to_numpy()
+            passes = pc.equal(column, self._status).fill_null(True).to_numpy(zero_copy_only=False)
         else:
             passes = np.array([status in (None, self._status) for status in columns.values(column)])
         return {"keep": passes[dataset.rows.entries()]}

@@ -15,7 +15,7 @@ from tarred_datasets.errors import AbsentMember, ConfigError, ShardError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.blocks import Blocks, Write
+from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.fetch.compression import plain
 from tarred_datasets.storage.files import File, stream
@@ -143,9 +143,9 @@ class Catalog(ABC):
             return Stored(build())
         return self._catalog_storage.cache.table(kind, self._key(source, key), build, quiet=quiet)
 
-    def _derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def _derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         if (source := self.cache_key()) is None:
-            return Blocks.temporary(write)
+            return BlockFile.temporary(write)
         return self._catalog_storage.cache.blocks(kind, self._key(source, key), write)
 
     def _key(self, source: object, key: object) -> object:

@@ -19,7 +19,7 @@ from tarred_datasets.errors import ConfigError, NothingLeft, ShardError, Unreach
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
-from tarred_datasets.storage.blocks import Blocks, Write
+from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, Span
@@ -184,7 +184,7 @@ class Rows:
         """A table that depends only on the catalog and `key`, from the cache if it can be there."""
         return self.catalog._derive(kind, key, build, quiet)
 
-    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         """The same for many tables."""
         return self.catalog._derive_blocks(kind, key, write)
 

@@ -62,7 +62,7 @@ class BlockWriter:
 Write = Callable[[BlockWriter], None]
 
 
-class Blocks:
+class BlockFile:
     """The tables of a local file, of a remote one, or of bytes. Each comes in one chunk.
 
     `remedy` says in a message what to do about damage. A spawned worker maps the file, and gets no copy.
@@ -82,7 +82,7 @@ class Blocks:
         self._places = np.column_stack([column.to_numpy() for column in self._table(*place).columns])
 
     @classmethod
-    def temporary(cls, write: Write) -> "Blocks":
+    def temporary(cls, write: Write) -> "BlockFile":
         """In a file without a name."""
         with tempfile.TemporaryFile() as file:
             write(writer := BlockWriter(file))
@@ -90,7 +90,7 @@ class Blocks:
             return cls(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
 
     @classmethod
-    def if_sound(cls, source: Path | File, remedy: str) -> "Blocks | None":
+    def if_sound(cls, source: Path | File, remedy: str) -> "BlockFile | None":
         with contextlib.suppress(OSError, DamagedBlocks):
             blocks = cls(source, remedy)
             if blocks.is_local and blocks._size <= _CHECKED_AT_ONCE:
@@ -105,7 +105,7 @@ class Blocks:
 
     def __reduce__(self) -> tuple[Any, ...]:
         is_shared = isinstance(self._source, Path) and get_spawning_popen() is not None and self._source.exists()
-        return Blocks, (self._source if is_shared or not self.is_local else self._mapped, self._remedy)
+        return BlockFile, (self._source if is_shared or not self.is_local else self._mapped, self._remedy)
 
     def __len__(self) -> int:
         return len(self._places)

@@ -23,7 +23,7 @@ import pyarrow as pa
 from zlib_ng import zlib_ng as zlib
 
 from tarred_datasets import arguments
-from tarred_datasets.storage.blocks import Blocks, BlockWriter, Write
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.fetch import locks
 from tarred_datasets.storage.fetch.entries import room_taken
 from tarred_datasets.storage.fetch.origins import Origin
@@ -93,7 +93,7 @@ class Cache:
         path = self.folder / kind / f"{self.name(key)}.arrow"
         return self._entry(path, _load_if_sound, lambda file: _save(build(), file), lambda: Stored(build()), quiet)
 
-    def blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         """The same for many tables, which are written one by one."""
         path = self.folder / kind / f"{self.name(key)}.arrow"
 
@@ -101,7 +101,7 @@ class Cache:
             write(writer := BlockWriter(file, path.parent))
             writer.finish()
 
-        return self._entry(path, _blocks_if_sound, save, lambda: Blocks.temporary(write), quiet=False)
+        return self._entry(path, _blocks_if_sound, save, lambda: BlockFile.temporary(write), quiet=False)
 
     def _entry(
         self,
@@ -287,5 +287,5 @@ def _load_if_sound(path: Path) -> Stored | None:
         return None
 
 
-def _blocks_if_sound(path: Path) -> Blocks | None:
-    return Blocks.if_sound(path, "Remove it, and start again.")
+def _blocks_if_sound(path: Path) -> BlockFile | None:
+    return BlockFile.if_sound(path, "Remove it, and start again.")

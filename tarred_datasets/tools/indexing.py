@@ -19,15 +19,28 @@ from tarred_datasets.storage.writing import Folder
 _FEW_ROWS = 1_000_000  # States of more rows are told apart by the summaries alone.
 
 
-def build_indexes(located: Located, beside: bool, checksums: bool, workers: Executor) -> int:
-    """Index the shards, beside them or in the storage's cache, and then the catalog. Return the members' count."""
-    shards, storage = located.shards.shards, located.storage
+def build_indexes(
+    located: Located, beside: bool, checksums: bool, workers: Executor, share: tuple[int, int] = (0, 1)
+) -> list[int]:
+    """Index a share of the shards, beside them or in the storage's cache. Return the count of each one's members.
+
+    Part 0 then makes the catalog.
+    """
+    part, parts = share
+    shards, storage = located.shards.shards[part::parts], located.storage
     if piped := [shard.location for shard in shards if shard.size < 0]:
         raise ConfigError(f"{piped[0]} is read anew in each run, so it cannot be indexed. Save it as a file.")
     work = partial(_store, storage, checksums) if beside else partial(_cache, storage)
     results = workers.map("Indexing", work, shards, [1] * len(shards))
     if damage := [result for result in results if isinstance(result, str)]:
         raise ShardError("\n".join([f"{len(damage)} shard(s) are damaged, and the rest are indexed:", *damage]))
+    if part == 0:
+        _build_catalog(located, beside)
+    return list(map(int, results))
+
+
+def _build_catalog(located: Located, beside: bool) -> None:
+    storage = located.storage
     if located.manifests is not None:
         if beside:
             located.store_catalog()
@@ -40,7 +53,6 @@ def build_indexes(located: Located, beside: bool, checksums: bool, workers: Exec
         SampleRows(located.shards, storage, strict=True)
         if located.has_transcripts():
             located.rows()
-    return sum(map(int, results))
 
 
 def _cache(storage: Storage, shard: File) -> int | str:

@@ -24,7 +24,6 @@ from helpers import (
 )
 
 import tarred_datasets as td
-from tarred_datasets.catalogs.nemo import manifest as audio
 from tarred_datasets.cli import main
 from tarred_datasets.formats import tar_index as index
 
@@ -139,7 +138,7 @@ def test_after_indexing_nothing_is_scanned_parsed_or_written(tmp_path, monkeypat
     assert "Indexed 5 members of 2 shards" in done.stdout
     assert (tmp_path / "data/tarred_index").exists() == beside
     monkeypatch.setattr(index, "scan", None)
-    monkeypatch.setattr(audio, "_build", None)
+    monkeypatch.setattr("tarred_datasets.formats.json_tables.parse", None)
     if not beside:
         monkeypatch.setattr("tarred_datasets.storage.cache._save", None)
     with warnings.catch_warnings(action="error"):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
-from tarred_datasets.catalogs.nemo.pages import SKIPME, Listing, Mask, Pages
+from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, Mask
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
 from tarred_datasets.plan.hashing import Floats
 
@@ -45,7 +45,7 @@ class LineFilter(NamedTuple):
         reasons[listing.skipped] = 0
         return reasons
 
-    def _count(self, pages: Pages) -> pa.Table:
+    def _count(self, pages: LinePages) -> pa.Table:
         dropped = np.zeros((len(pages.sizes), len(REASONS)), np.int64)
 
         def kept() -> Iterator[Costs]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tarred_datasets.catalogs.nemo.paged import Page, PagedManifest
+from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.parsing import as_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.lines import Line
@@ -105,14 +105,14 @@ class CodedLabels:
         """Each label as JSON, in the order of their first lines."""
         firsts: dict[str, int] = {}
         for number in np.flatnonzero(selection.tally.rows).tolist():
-            page = Page(self._manifest, number)
+            page = LinePage(self._manifest, number)
             for line in self._candidates(page, selection.kept_in(number)).tolist():
                 label, entry = json.dumps(self._label(Line(page, line))), page.entry(line)
                 firsts[label] = min(firsts.get(label, entry), entry)
         schema = pa.schema({"label": pa.large_string(), "line": pa.int64()})
         return pa.table([list(firsts), list(firsts.values())], schema=schema).sort_by("line")
 
-    def _candidates(self, page: Page, lines: Ints) -> Ints:
+    def _candidates(self, page: LinePage, lines: Ints) -> Ints:
         """Those of the lines that may be the first with their label."""
         keys = [key for key in self._keys if key in page.names]
         if len(keys) != 1 or page.table[keys[0]].type not in (pa.large_string(), pa.int64()):

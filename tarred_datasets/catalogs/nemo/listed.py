@@ -13,7 +13,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.digest import DIGESTED, digest_lines
-from tarred_datasets.catalogs.nemo.paged import Page, PagedManifest
+from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.pages import Listing
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.catalog import Catalog
@@ -25,7 +25,7 @@ from tarred_datasets.errors import NothingLeft
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
-from tarred_datasets.storage.blocks import Blocks, Write
+from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.member import Span
 
@@ -75,7 +75,7 @@ class ListedCatalog(Catalog):
     def members(self, shard: int, row: int) -> Mapping[str, Span]: ...
 
     def rows(self, selection: Selection[Any]) -> "ListedRows":
-        """The rows of the selected lines."""
+        """The rows of a selection from `self.manifest`, which may be grouped otherwise than the one that was given."""
         return ListedRows(self, selection, {})
 
 
@@ -189,7 +189,7 @@ class ListedRows(Rows):
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self.manifest.derive(kind, key, build, quiet)
 
-    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         return self.manifest.derive_blocks(kind, key, write)
 
     def _file_id_parts(self) -> list[pa.Array]:
@@ -219,7 +219,7 @@ class ListedRows(Rows):
 class _View(NamedTuple):
     """A page whose `kept` lines are the rows from `first` on. Its shard has so many lines `before` it."""
 
-    page: Page
+    page: LinePage
     first: int
     kept: Sequence[int]
     shard: int

@@ -12,18 +12,18 @@ from numpy.typing import NDArray
 from tarred_datasets.catalogs.nemo.arranging import PAGE_LINES, Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import with_defaults
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest
-from tarred_datasets.catalogs.nemo.pages import Listing, Pages, StoredPages
+from tarred_datasets.catalogs.nemo.pages import LinePages, Listing, StoredPages
 from tarred_datasets.engine.keys import key_from
 from tarred_datasets.engine.lines import FILE_ID, Lines
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Ints
-from tarred_datasets.storage.blocks import Blocks, BlockWriter, Write
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.cache import Cache, Stored
 from tarred_datasets.storage.files import File
 
 
-class Page(Lines):
+class LinePage(Lines):
     """Its lines are numbered from 0."""
 
     def __init__(self, manifest: "PagedManifest", number: int) -> None:
@@ -53,7 +53,7 @@ class Page(Lines):
 
 
 class PagedManifest(AudioManifest):
-    def __init__(self, pages: Pages, files: list[File], cache: Cache | None, content: object = None) -> None:
+    def __init__(self, pages: LinePages, files: list[File], cache: Cache | None, content: object = None) -> None:
         """`content` is JSON for all that the lines depend on, besides the files. Without a cache, nothing is kept."""
         self.name, self.files, self.bounds = files[0].location, files, pages.bounds
         self._cache, self._content = cache, content
@@ -67,8 +67,8 @@ class PagedManifest(AudioManifest):
     def names(self) -> dict[str, None]:
         return dict.fromkeys([*self.pages.schema.names, FILE_ID])
 
-    def page(self, number: int) -> Page:
-        return self._recent.get(number) or self._recent.remember(number, Page(self, number))
+    def page(self, number: int) -> LinePage:
+        return self._recent.get(number) or self._recent.remember(number, LinePage(self, number))
 
     @cached_property
     def listing(self) -> Listing:
@@ -86,10 +86,10 @@ class PagedManifest(AudioManifest):
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return super().derive(kind, [self._content, key], build, quiet)
 
-    def derive_blocks(self, kind: str, key: object, write: Write) -> Blocks:
+    def derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         """`derive`, for many tables."""
         if self._cache is None:
-            return Blocks.temporary(write)
+            return BlockFile.temporary(write)
         return self._cache.blocks(kind, [self.files, [self._content, key]], write)
 
     def regrouped(self, key: object, group_ids: Callable[[AudioManifest], Ints]) -> Self:
@@ -111,9 +111,9 @@ class PagedManifest(AudioManifest):
     def _stored(self) -> Stored:  # type: ignore[override]
         return self.derive("lines", None, self._join_pages, quiet=True)
 
-    def _use(self, pages: Pages) -> None:
+    def _use(self, pages: LinePages) -> None:
         self.pages = pages
-        self._recent: Recent[int, Page] = Recent(pages.remembered)
+        self._recent: Recent[int, LinePage] = Recent(pages.remembered)
 
     def _filled_pages(self) -> list[int]:
         return np.flatnonzero(self.pages.sizes).tolist()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tarred_datasets.engine.tally import Tally
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.storage.blocks import Blocks
+from tarred_datasets.storage.blocks import BlockFile
 from tarred_datasets.storage.cache import Stored
 
 Mask = NDArray[np.bool_]
@@ -33,7 +33,7 @@ class Listing(NamedTuple):
     occurrences: Ints | None = None  # As in `engine.keys`, if any file ID of the manifest repeats.
 
 
-class Pages(ABC):
+class LinePages(ABC):
     schema: pa.Schema
     bounds: list[int]
     """The lines before each file, and then the total."""
@@ -68,10 +68,10 @@ class Pages(ABC):
         return None
 
 
-class StoredPages(Pages):
+class StoredPages(LinePages):
     """The blocks are each page's table, then each one's listing, then a summary of each, and last the schema."""
 
-    def __init__(self, blocks: Blocks, tars: str | None = None) -> None:
+    def __init__(self, blocks: BlockFile, tars: str | None = None) -> None:
         """`tars` tells for which tars the groups' IDs are the shards' positions, if that is known."""
         self.blocks, self.tars, self.checksum = blocks, tars, blocks.checksum
         self.schema = blocks[len(blocks) - 1].schema

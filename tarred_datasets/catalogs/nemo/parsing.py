@@ -19,7 +19,7 @@ from tarred_datasets.formats import json_tables
 from tarred_datasets.formats.json_lines import ParseFunc, line_numbers, records
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.blocks import Blocks, BlockWriter
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import MANIFESTS, PathLike, Paths
 
@@ -28,7 +28,7 @@ def read_manifest(paths: Paths, storage: Storage, parse_func: ParseFunc | None =
     files = storage.find(paths, MANIFESTS)
     write = partial(_write, files, parse_func)
     if parse_func:  # What a function returns cannot be told from its name.
-        return PagedManifest(StoredPages(Blocks.temporary(write)), files, None)
+        return PagedManifest(StoredPages(BlockFile.temporary(write)), files, None)
     pages = stored_catalog.load(files, storage) or StoredPages(
         storage.cache.blocks("manifest", [files, "pages"], write)
     )

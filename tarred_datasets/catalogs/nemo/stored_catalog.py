@@ -21,7 +21,7 @@ from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.stored_index import FOLDER
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.blocks import Blocks
+from tarred_datasets.storage.blocks import BlockFile
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.files import File, stream
 from tarred_datasets.storage.threads import in_threads
@@ -47,7 +47,7 @@ def load(files: Sequence[File], storage: Storage) -> StoredPages | None:
         if stored["format"] == FORMAT_VERSION and _are_unchanged(files, stored, storage):
             tables = _with_suffix(location, ".arrow")
             source = Path(tables) if urls.is_local(tables) else storage.describe(tables)
-            blocks = Blocks.if_sound(source, "Remove it, and run `tarred index`.")
+            blocks = BlockFile.if_sound(source, "Remove it, and run `tarred index`.")
             if blocks and blocks.checksum == stored["tables"]:
                 return StoredPages(blocks, stored["tars"])
     logger.warning("The stored catalog of %s does not fit it, and is not used. Run `tarred index`.", files[0].location)

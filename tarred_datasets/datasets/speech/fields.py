@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tarred_datasets.catalogs.nemo.listed import ListedRows
-from tarred_datasets.catalogs.nemo.pages import Pages
+from tarred_datasets.catalogs.nemo.pages import LinePages
 from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import columns
@@ -62,7 +62,7 @@ class Field(NamedTuple):
         return self.dtype(value).item()
 
 
-def _survey(pages: Pages, name: str) -> pa.Table:
+def _survey(pages: LinePages, name: str) -> pa.Table:
     """An empty table with the type of a column's innermost values, or null if they are not alike.
 
     Its metadata has the shape of the column's lists past their first axis, or null if it has no lists.

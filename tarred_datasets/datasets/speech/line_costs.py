@@ -13,7 +13,7 @@ from tarred_datasets.engine.lines import Line
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.storage.blocks import Blocks, BlockWriter
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.text.any_tokenizer import definition
 
@@ -40,10 +40,10 @@ class LineCost(NamedTuple):
         histogram = self.rows.histogram_from(Tally(Stored(blocks[len(blocks) - 1])))
         return None if histogram is None else ShardCost(histogram, partial(_of_shard, blocks, self.rows))
 
-    def _blocks(self) -> Blocks:
+    def _blocks(self) -> BlockFile:
         """One for each page of the manifest, and then their tally."""
         if self.key is None:
-            return Blocks.temporary(self._write)
+            return BlockFile.temporary(self._write)
         return self.rows.derive_blocks("costs", [self.rows.extent, self.key], self._write)
 
     def _write(self, writer: BlockWriter) -> None:
@@ -69,9 +69,9 @@ def _count(tokens: Callable[[Line], Sized], line: Line) -> int:
         return 0
 
 
-def _of_shard(blocks: Blocks, rows: ListedRows, shard: int) -> Floats:
+def _of_shard(blocks: BlockFile, rows: ListedRows, shard: int) -> Floats:
     return _joined(blocks, list(rows.catalog.pages_of(shard)))
 
 
-def _joined(blocks: Blocks, pages: list[int]) -> Floats:
+def _joined(blocks: BlockFile, pages: list[int]) -> Floats:
     return np.concatenate([np.zeros(0), *(blocks[page]["cost"].to_numpy() for page in pages)])
