@@ -82,7 +82,7 @@ class LhotseFilters:
         """For what the manifest cannot tell: clips that are truncated, or whose duration is null."""
         if self._shortest <= 0 and self.max_duration is None:
             return {}
-        if self._shortest <= self._truncation and not dataset.rows.selection.tally.unknown[dataset.rows.pages].any():
+        if self._shortest <= self._truncation and not dataset.rows.kept.tally.unknown[dataset.rows.pages].any():
             return {}
         seconds = self._seconds(dataset)
         return {"min_duration": seconds >= self._shortest, "max_duration": seconds <= self._longest}

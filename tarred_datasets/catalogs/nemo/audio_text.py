@@ -54,7 +54,7 @@ class ASRAudioText(Selection[AudioText]):
     def mapping(self) -> dict[str, list[int]]:
         return self._index()
 
-    def entry_of(self, line: Line) -> AudioText:
+    def _entry(self, line: Line) -> AudioText:
         transcripts, parser = self._transcripts, self.parser
         audio_file, duration, offset = self._clip(line)
         return AudioText(

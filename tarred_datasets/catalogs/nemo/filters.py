@@ -1,15 +1,18 @@
 """Which lines a dataset's limits keep, and a count of them by page."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, Mask
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
-from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.storage.cache import Stored
 
 REASONS = (SKIPME, "min_duration", "max_duration", "max_utts")
 """A line that is left out counts under the first of these that applies."""
@@ -35,7 +38,7 @@ class LineFilter(NamedTuple):
             manifest.derive("kept", [manifest.pages.checksum, self], lambda: self._count(manifest.pages), True)
         )
 
-    def _reasons(self, listing: Listing) -> np.ndarray:
+    def _reasons(self, listing: Listing) -> NDArray[np.int8]:
         """Each line's place in `REASONS`, or one past their end."""
         reasons = np.full(len(listing.durations), len(REASONS), np.int8)
         if self.stop is not None:
@@ -75,3 +78,41 @@ class LineFilter(NamedTuple):
         lows = np.maximum(seconds - resolution, 0)
         across_shortest = (lows < self.shortest) & (self.shortest <= seconds)
         return not (across_shortest | ((lows < self.longest) & (self.longest < seconds))).any()
+
+
+class KeptLines:
+    def __init__(self, manifest: PagedManifest, limits: LineFilter) -> None:
+        self.manifest = manifest
+        self.filter = limits
+
+    @cached_property
+    def tally(self) -> Tally:
+        return self.filter.tally(self.manifest)
+
+    @cached_property
+    def dropped(self) -> dict[str, Ints]:
+        """How many lines of each page are left out, for each reason that leaves out any."""
+        counts = {name: self.tally.column(name) for name in REASONS if name in self.tally.stored.table.column_names}
+        return {reason: own for reason, own in counts.items() if own.any()}
+
+    def all(self) -> NDArray[np.int32]:
+        """Their numbers in the manifest."""
+        return np.flatnonzero(self.filter.keeps(self.manifest.listing)).astype(np.int32)
+
+    def in_page(self, page: int) -> Ints:
+        """The numbers of a page's kept lines."""
+        return np.flatnonzero(self.filter.keeps(self.manifest.pages.listing(page)))
+
+    def index_of(self, line: int) -> int:
+        """A kept line's place in `all`."""
+        if not self.dropped:
+            return line
+        return line - int(self._dropped_lines.table["line"].chunk(0).to_numpy().searchsorted(line))
+
+    @cached_property
+    def _dropped_lines(self) -> Stored:
+        def build() -> pa.Table:
+            listings = map(self.manifest.pages.listing, np.flatnonzero(sum(self.dropped.values())).tolist())
+            return pa.table({"line": np.sort(np.concatenate([own.lines[~self.filter.keeps(own)] for own in listings]))})
+
+        return self.manifest.derive("dropped", self.filter, build, quiet=True)

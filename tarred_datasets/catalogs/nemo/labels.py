@@ -59,7 +59,7 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
     def mapping(self) -> dict[str, int]:
         return {name: indices[-1] for name, indices in self._index().items()}
 
-    def entry_of(self, line: Line) -> SpeechLabel:
+    def _entry(self, line: Line) -> SpeechLabel:
         audio_file, duration, offset = self._clip(line)
         return SpeechLabel(audio_file, duration, self.coded.distinct[self.coded.code(line)], offset)
 
@@ -70,7 +70,7 @@ class CodedLabels:
     def __init__(self, selection: Selection[Any], as_numbers: bool) -> None:
         self._manifest = selection.manifest
         self._keys = [key for key in LABEL_KEYS if key in self._manifest.names]
-        found = self._manifest.derive("labels", selection.filter, lambda: self._find(selection), quiet=True).table
+        found = self._manifest.derive("labels", selection.kept.filter, lambda: self._find(selection), quiet=True).table
         self._first_lines = found["line"].to_numpy()
         self.distinct: list[Any] = json.loads(f"[{','.join(found['label'].to_pylist())}]")
         self._codes = {_hashable(label): code for code, label in enumerate(self.distinct)}
@@ -104,9 +104,9 @@ class CodedLabels:
     def _find(self, selection: Selection[Any]) -> pa.Table:
         """Each label as JSON, in the order of their first lines."""
         firsts: dict[str, int] = {}
-        for number in np.flatnonzero(selection.tally.rows).tolist():
+        for number in np.flatnonzero(selection.kept.tally.rows).tolist():
             page = LinePage(self._manifest, number)
-            for line in self._candidates(page, selection.kept_in(number)).tolist():
+            for line in self._candidates(page, selection.kept.in_page(number)).tolist():
                 label, entry = json.dumps(self._label(Line(page, line))), page.entry(line)
                 firsts[label] = min(firsts.get(label, entry), entry)
         schema = pa.schema({"label": pa.large_string(), "line": pa.int64()})

@@ -89,8 +89,8 @@ class ListedRows(Rows):
     def __init__(self, catalog: ListedCatalog, selection: Selection[Any], filtered: Mapping[str, int]) -> None:
         super().__init__(catalog, catalog.starts)
         self.manifest = catalog.manifest
-        self.selection = selection
-        counts, shards = selection.tally.rows, catalog.shard_of_page
+        self.kept = selection.kept
+        counts, shards = selection.kept.tally.rows, catalog.shard_of_page
         used = np.flatnonzero((counts > 0) & (shards >= 0))
         self.pages: Ints = used[np.argsort(shards[used], kind="stable")]  # Those with rows, in the rows' order.
         self._bounds: list[int] = [0, *np.cumsum(counts[self.pages]).tolist()]
@@ -126,9 +126,9 @@ class ListedRows(Rows):
 
     def kept_listing(self, page: int) -> Listing:
         listing = self.manifest.pages.listing(page)
-        if self.selection.tally.rows[page] == len(listing.lines):
+        if self.kept.tally.rows[page] == len(listing.lines):
             return listing
-        kept = self.selection.filter.keeps(listing)
+        kept = self.kept.filter.keeps(listing)
         return Listing(listing.lines[kept], listing.durations[kept], listing.skipped[kept])
 
     def sample_key(self, row: int) -> str:
@@ -150,7 +150,7 @@ class ListedRows(Rows):
     def shard_digests(self) -> tuple[str, Mapping[str, str]]:
         """Filters drop the shortest, the longest and the last lines, so their counts say which are kept."""
         digests = dict(self.manifest.pages.digests(self.pages))
-        dropped = {reason: counts[self.pages] for reason, counts in self.selection.dropped.items()}
+        dropped = {reason: counts[self.pages] for reason, counts in self.kept.dropped.items()}
         counts = {reason: hashlib.sha256(own.tobytes()).hexdigest() for reason, own in dropped.items() if own.any()}
         covered = {name: digests.pop(name, None) for name in ("", *DIGESTED, *counts)}
         return hashlib.sha256(json.dumps([covered, counts]).encode()).hexdigest(), digests
@@ -160,7 +160,7 @@ class ListedRows(Rows):
             return count_costs(Costs(self._numbers(column, page)) for page in range(len(self.manifest.pages.sizes)))
 
         if column == "duration":
-            return self.histogram_from(self.selection.tally)
+            return self.histogram_from(self.kept.tally)
         return self.histogram_from(Tally(self.derive("tally", [self.extent, column], build, quiet=True)))
 
     def histogram_from(self, tally: Tally) -> Histogram | None:
@@ -175,14 +175,14 @@ class ListedRows(Rows):
         if not self._has_rows(page):
             return []
         lines = self.manifest.page(page)
-        return (Line(lines, number) for number in self.selection.kept_in(page).tolist())
+        return (Line(lines, number) for number in self.kept.in_page(page).tolist())
 
     @property
     def extent(self) -> object:
         """JSON that says which lines of which pages are rows, for the key of what is derived from them."""
         return [
             self.manifest.pages.checksum,
-            self.selection.filter,
+            self.kept.filter,
             hashlib.sha256(np.sort(self.pages).data).hexdigest(),
         ]
 
@@ -196,21 +196,19 @@ class ListedRows(Rows):
         return [self.file_ids]
 
     def _has_rows(self, page: int) -> bool:
-        return bool(self.selection.tally.rows[page] and self.catalog.shard_of_page[page] >= 0)
+        return bool(self.kept.tally.rows[page] and self.catalog.shard_of_page[page] >= 0)
 
     def _numbers(self, column: str, page: int) -> Floats:
         if not self._has_rows(page):
             return np.zeros(0)
         if column == "duration":
             return self.kept_listing(page).durations
-        return np.asarray(self.manifest.pages.table(page)[column].to_numpy(), float)[self.selection.kept_in(page)]
+        return np.asarray(self.manifest.pages.table(page)[column].to_numpy(), float)[self.kept.in_page(page)]
 
     def _view(self, at: int) -> "_View":
         number, catalog = self.pages.item(at), self.catalog
         page, (first, stop) = self.manifest.page(number), self._bounds[at : at + 2]
-        kept = (
-            range(stop - first) if len(page.table) == stop - first else memoryview(self.selection.kept_in(number).data)
-        )
+        kept = range(stop - first) if len(page.table) == stop - first else memoryview(self.kept.in_page(number).data)
         shard = catalog.shard_of_page.item(number)
         before = catalog.page_starts[number] - catalog.page_starts[catalog.firsts.item(shard)]
         return self._views.remember(at, _View(page, first, kept, shard, before))

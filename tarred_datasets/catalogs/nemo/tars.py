@@ -72,9 +72,9 @@ class ManifestTars(ListedCatalog):
 
     def rows(self, selection: Selection[Any]) -> ListedRows:
         """What is already known to be wrong with a selected line is raised now."""
-        counts = selection.tally.rows
+        counts = selection.kept.tally.rows
         if ambiguous := np.flatnonzero((self.shard_of_page == AMBIGUOUS) & (counts > 0)).tolist():
-            line = self.manifest.page(ambiguous[0]).entry(selection.kept_in(ambiguous[0]).item(0))
+            line = self.manifest.page(ambiguous[0]).entry(selection.kept.in_page(ambiguous[0]).item(0))
             why = Layout(self.manifest, self.tars, self._storage).ambiguity(line)
             raise ShardError(f"{self.manifest.place(line)}: {why}")
         left_out = int(counts[self.shard_of_page == NOT_GIVEN].sum())

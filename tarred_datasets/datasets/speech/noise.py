@@ -50,7 +50,11 @@ class AugmentationDataset(TarredDataset):
         return vars(self) | {"_stream": None}
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
-        return io.BytesIO(member.read()), self.rows.file_id(row), self.collection.entry_of(self.rows.line(row))
+        return (
+            io.BytesIO(member.read()),
+            self.rows.file_id(row),
+            self.collection[self.rows.kept.index_of(self.rows.entry(row))],
+        )
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> list[Any]:
         return list(samples)

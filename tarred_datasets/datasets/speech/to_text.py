@@ -92,7 +92,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
         self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
         self.return_sample_id = return_sample_id
         if return_sample_id:
-            self.collection.index_of(0)  # This finds the filtered lines, which each worker would otherwise do again.
+            self.rows.kept.index_of(0)  # This finds the filtered lines, which each worker would otherwise do again.
         self.engine_traits = self._traits(
             f"text, {featurizer.sample_rate} Hz, pad_id={pad_id}, return_sample_id={return_sample_id}",
             vocabulary=partial(vocabulary_of, parser),
@@ -122,7 +122,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> tuple[Any, ...]:
         tokens = self._tokens(line, warn)
         if self.return_sample_id:
-            return clip, None, tokens, None, self.collection.index_of(line.entry)
+            return clip, None, tokens, None, self.rows.kept.index_of(line.entry)
         return clip, None, tokens, None
 
     def _samples(
@@ -130,7 +130,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
     ) -> Sequence[Any]:
         no_lengths = [None] * len(rows)
         tokens = self._plain_tokens(lines) or [self._tokens(line, warn) for line in lines]
-        ids = [[self.collection.index_of(line.entry) for line in lines]] if self.return_sample_id else []
+        ids = [[self.rows.kept.index_of(line.entry) for line in lines]] if self.return_sample_id else []
         samples = SampleColumns(clips, no_lengths, tokens, no_lengths, *ids)
         is_ours = getattr(self.collate, "__func__", None) is _TarredAudioToTextDataset.collate
         return samples if is_ours else list(samples)  # A subclass's may sort the list.
