@@ -141,14 +141,14 @@ class Catalog(ABC):
     def _derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool) -> Stored:
         if (source := self.cache_key()) is None:
             return Stored(build())
-        return self._catalog_storage.cache.table(kind, self._key(source, key), build, quiet=quiet)
+        return self._catalog_storage.cache.table(kind, self._whole_cache_key(source, key), build, quiet=quiet)
 
     def _derive_blocks(self, kind: str, key: object, write: Write) -> BlockFile:
         if (source := self.cache_key()) is None:
             return BlockFile.temporary(write)
-        return self._catalog_storage.cache.blocks(kind, self._key(source, key), write)
+        return self._catalog_storage.cache.blocks(kind, self._whole_cache_key(source, key), write)
 
-    def _key(self, source: object, key: object) -> object:
+    def _whole_cache_key(self, source: object, key: object) -> object:
         return [f"{type(self).__module__}.{type(self).__qualname__}", self._shard_files, source, key]
 
 
