@@ -1,6 +1,7 @@
 """One stream: a rank's run of draws, shuffled and sorted within windows of shards, as batches in step order."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,10 @@ class Batches:
     @classmethod
     def of(cls, draws: Ints, sizes: Ints) -> "Batches":
         return cls(draws, np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Batches"]) -> "Batches":
+        return cls.of(np.concatenate([part.draws for part in parts]), np.concatenate([part.sizes for part in parts]))
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -95,7 +100,7 @@ class Batcher:
 
     def form(self, run: Ints, subseed: int, jitter: float) -> tuple[Batches, Ints]:
         """Return the fewest batches, window after window, and the windows' edges. `jitter` scales both jitters."""
-        edges = self._window_edges(len(run))
+        edges = self.window_edges(len(run))
         draws = np.empty_like(run)
         sizes: list[Ints] = [np.empty(0, np.int64)]
         for number, (start, stop) in enumerate(itertools.pairwise(edges.tolist())):
@@ -103,6 +108,16 @@ class Batcher:
             draws[start:stop] = window
             sizes.append(self._cut(window))
         return Batches.of(draws, np.concatenate(sizes)), edges
+
+    def fewest(self, draws: Ints, subseed: int) -> Batches:
+        """The draws sorted by limit, which gives the fewest batches possible."""
+        limits = self.limits
+        if self.setup.shuffle:
+            draws = draws[permutation(derive(subseed, Use.WINDOW), len(draws))]
+        rows = draws % self.rows
+        group = np.zeros(len(rows), np.int16) if limits.group is None else limits.group[rows]
+        order = np.lexsort((-limits.length[rows], limits.limit[rows], group))  # By group, limit, then longest first.
+        return Batches.of(draws[order], cut(limits.limit[rows[order]], group[order]))
 
     def interleave(self, batches: Batches, edges: Ints, own_subseed: int, shared_subseed: int) -> Batches:
         """Mix long and short batches, in a pattern that all streams share so that they wait little for each other.
@@ -121,7 +136,7 @@ class Batcher:
         pattern = _sort_within(stretch, permutation(derive(shared_subseed, Use.STEPS), steps))
         return batches.take(by_length[pattern])
 
-    def _window_edges(self, count: int) -> Ints:
+    def window_edges(self, count: int) -> Ints:
         """Where each window of a run of `count` draws starts, and where the last ends.
 
         Windows hold whole batches of a fixed size, so that only the last leaves a short one: 22 draws in batches of 4

@@ -8,7 +8,7 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.batches import Batcher, Batches
 from tarred_datasets.plan.hashing import Ints, Use, derive, permutation
-from tarred_datasets.plan.limits import CHUNK_ROWS, cut
+from tarred_datasets.plan.limits import CHUNK_ROWS
 
 REPEAT = 1 << 30
 """An occurrence from here up marks a draw that is there only to fill a step.
@@ -35,17 +35,9 @@ class Deal:
 
     def stream(self, number: int) -> Batches:
         """One stream's batches, in step order."""
-        batcher = self.batcher
-        setup = batcher.setup
-        length = batcher.limits.length if setup.bucketing else None
-        if self.pooled:
-            pool = self._pool.split(self.steps * setup.streams, length)
-            batches = pool.take(np.arange(number, len(pool), setup.streams))
-            batcher = replace(batcher, windows=1)
-            edges: Ints = np.zeros(1, int)
-        else:
-            batches, edges = self._form(number)
-            batches = batches.split(self.steps, length)
+        setup = self.batcher.setup
+        batches, edges, windows = self._share(number)
+        batcher = replace(self.batcher, windows=windows)
         batches = batcher.interleave(batches, edges, derive(self.step_subseed, number), self.step_subseed)
         if setup.source_order and len(batches):
             batches = self._source_by_source(batches, number)
@@ -100,17 +92,22 @@ class Deal:
             cuts[inside] = chunk * CHUNK_ROWS + np.searchsorted(middles, targets[inside])
         return cuts
 
+    def _share(self, number: int) -> tuple[Batches, Ints, int]:
+        """One stream's batches before they are interleaved, the edges of its windows, and the windows of any stream."""
+        streams = self.batcher.setup.streams
+        if self.pooled:
+            pool = self._split(self._pool, self.steps * streams)
+            return pool.take(np.arange(number, len(pool), streams)), np.zeros(1, int), 1
+        batches, edges = self._form(number)
+        return self._split(batches, self.steps), edges, self.batcher.windows
+
+    def _split(self, batches: Batches, count: int) -> Batches:
+        return batches.split(count, self.batcher.limits.length if self.batcher.setup.bucketing else None)
+
     @cached_property
     def _pool(self) -> Batches:
-        """The whole order sorted by limit: the fewest batches possible, at the price of locality."""
-        limits = self.batcher.limits
-        draws = self.order
-        if self.batcher.setup.shuffle:
-            draws = draws[permutation(derive(self.subseed, Use.WINDOW), len(draws))]
-        rows = draws % self.batcher.rows
-        group = np.zeros(len(rows), np.int16) if limits.group is None else limits.group[rows]
-        order = np.lexsort((-limits.length[rows], limits.limit[rows], group))  # By group, limit, then longest first.
-        return Batches.of(draws[order], cut(limits.limit[rows[order]], group[order]))
+        """The whole order in the fewest batches possible, at the price of locality."""
+        return self.batcher.fewest(self.order, self.subseed)
 
     def _weights(self, draws: Ints) -> Ints:
         return self.batcher.limits.weights(draws % self.batcher.rows)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Floats: TypeAlias = NDArray[np.floating[Any]]
+Words: TypeAlias = NDArray[np.uint64]
 
 _MASK = (1 << 64) - 1  # Makes Python's ints wrap as uint64 does.
 
@@ -51,11 +52,30 @@ def derive(*parts: int) -> int:
     return word
 
 
-def hashes(subseed: int, count: int) -> NDArray[np.uint64]:
+def derive_each(*parts: int | Ints) -> Words:
+    """`derive` for many subseeds at once. Parts that are arrays are broadcast together."""
+    words = np.zeros(1, np.uint64)
+    for part in parts:
+        own = part.astype(np.uint64) if isinstance(part, np.ndarray) else np.uint64(part & _MASK)
+        words = _mix((words + np.uint64(_INCREMENT)) ^ own)
+    return words
+
+
+def hashes(subseed: int, count: int) -> Words:
     """`count` well-mixed 64-bit words."""
     words = np.arange(count, dtype=np.uint64)
     words *= np.uint64(_INCREMENT)
     words ^= np.uint64(subseed)
+    return _mix(words)
+
+
+def hashes_each(subseeds: Words, count: int) -> Words:
+    """A row of `hashes` for each subseed."""
+    return _mix(np.arange(count, dtype=np.uint64) * np.uint64(_INCREMENT) ^ subseeds[:, None])
+
+
+def _mix(words: Words) -> Words:
+    """Scramble each word, in place."""
     for shift, factor in ((30, _FIRST_FACTOR), (27, _SECOND_FACTOR)):
         words ^= words >> np.uint64(shift)
         words *= np.uint64(factor)
@@ -73,17 +93,22 @@ def permutation(subseed: int, count: int) -> Ints:
     return _stable_order(hashes(subseed, count) >> np.uint64(32))
 
 
+def permutation_each(subseeds: Words, count: int) -> Ints:
+    """A row with a `permutation` for each subseed."""
+    return _stable_order(hashes_each(subseeds, count) >> np.uint64(32))
+
+
 def ascending(values: Floats) -> Ints:
     """The stable order of non-negative values, compared as float32."""
     # The bits of non-negative floats sort as the floats do.
     return _stable_order(values.astype(np.float32, copy=False).view(np.uint32).astype(np.uint64))
 
 
-def _stable_order(words: NDArray[np.uint64]) -> Ints:
-    """A stable argsort of words below 2**32, which overwrites them."""
+def _stable_order(words: Words) -> Ints:
+    """A stable argsort of words below 2**32, along their last axis, which overwrites them."""
     # With its index in the low half every word is distinct, so the quickest sort is as repeatable as a stable one.
     words <<= np.uint64(32)
-    words |= np.arange(len(words), dtype=np.uint64)
+    words |= np.arange(words.shape[-1], dtype=np.uint64)
     words.sort()
     words &= np.uint64(0xFFFFFFFF)
     return words.view(np.int64)

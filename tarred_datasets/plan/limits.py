@@ -4,6 +4,7 @@ Under `batch_duration=60` a clip of 8 s has a limit of 7, since 8 rows padded to
 *weight* is the part of a batch that it takes up: 1/7 of `FULL_BATCH`.
 """
 
+import copy
 from collections.abc import Callable
 from functools import cached_property
 
@@ -74,6 +75,12 @@ class Limits:
     def weights(self, rows: Ints | slice) -> Ints:
         """The part of a batch that each row takes up, rounded up."""
         return ceil_div(FULL_BATCH, self.limit[rows])
+
+    def without_groups(self) -> "Limits":
+        """The same limits, under which any rows may share a batch."""
+        joined = copy.copy(self)
+        joined.limit, joined.group = self.limit, None
+        return joined
 
     def _first_bins(self) -> Ints:
         """The first bin that holds each row, or one past the last bin if none does."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.plan.hashing import Ints, Use, derive, uniform
+from tarred_datasets.plan.hashing import Ints, Use, derive, derive_each, uniform
 from tarred_datasets.plan.order import Shards
 
 
@@ -55,13 +55,12 @@ class _Source(NamedTuple):
         if seed is None:
             return (start + np.arange(self.per_epoch)) % size
         whole_laps, extra = divmod(self.per_epoch, size)
-        *laps, last_lap = (
-            self.shards.draws(derive(seed, Use.SOURCE, self.number, lap), epoch, salt) for lap in range(whole_laps + 1)
-        )
+        lap_seeds = derive_each(seed, Use.SOURCE, self.number, np.arange(whole_laps + 1))
+        laps, last_lap = np.split(self.shards.laps(derive_each(lap_seeds, epoch, salt)), [whole_laps * size])
         # The ring decides which rows the last lap has, and the epoch's own shuffle decides their order.
         taken = np.zeros(size, bool)
         taken[np.roll(self.ring(seed), -start)[:extra]] = True
-        return np.concatenate([*laps, last_lap[taken[last_lap]]])
+        return np.concatenate([laps, last_lap[taken[last_lap]]])
 
     def heaviest(self, seed: int | None, weights: Ints) -> int:
         """The weight of the whole laps, plus that of the heaviest part of a lap, wherever on the ring it starts."""

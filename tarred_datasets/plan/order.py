@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tarred_datasets.plan.hashing import Ints, Use, derive, hashes, permutation
+from tarred_datasets.plan.hashing import Ints, Use, Words, derive, derive_each, hashes_each, permutation_each
 
 
 class Sharded(Protocol):
@@ -70,23 +70,28 @@ class Shards:
     def draws(self, seed: int | None, epoch: int, salt: int) -> Ints:
         if seed is None:
             return np.arange(self.rows, dtype=index_type(self.rows))
+        return self.laps(np.array([derive(seed, epoch, salt)], np.uint64))
+
+    def laps(self, subseeds: Words) -> Ints:
+        """Every row once for each subseed, in that subseed's order."""
         bounds = np.unique(self.bounds)  # Leaves out the empty shards.
-        places = shuffle_ranges(bounds[:-1], bounds[1:], derive(seed, epoch, salt))
+        places = _shuffle_ranges(bounds[:-1], bounds[1:], subseeds)
         return places if self.by_shard is None else self.by_shard[places]
 
     def heaviest(self, seed: int | None, weights: Ints) -> None:
         return None
 
 
-def shuffle_ranges(starts: Ints, stops: Ints, subseed: int) -> Ints:
-    """Spell out non-empty ranges in a shuffled order, each rotated: 0:3 and 3:7 may give [5, 6, 3, 4, 1, 2, 0].
+def _shuffle_ranges(starts: Ints, stops: Ints, subseeds: Words) -> Ints:
+    """Spell out non-empty ranges, shuffled and rotated, for each subseed: 0:3 and 3:7 may give [5, 6, 3, 4, 1, 2, 0].
 
     Without the rotation, a shard that two runs share would always give its first rows to one and its last to the other.
     """
-    order = permutation(derive(subseed, Use.SHARDS), len(starts))
+    order = permutation_each(derive_each(subseeds, Use.SHARDS), len(starts)).ravel()
+    words = hashes_each(derive_each(subseeds, Use.ROTATION), len(starts)).ravel()
     starts = starts[order].astype(np.int64)
     stops = stops[order].astype(np.int64)
-    rotations = hashes(derive(subseed, Use.ROTATION), len(starts)) % (stops - starts).astype(np.uint64)
+    rotations = words % (stops - starts).astype(np.uint64)
     pivots = starts + rotations.astype(int)
     # Each range becomes two: pivot:stop, and then start:pivot.
     return spell_ranges(np.stack([pivots, starts], 1).ravel(), np.stack([stops, pivots], 1).ravel())

@@ -1,5 +1,6 @@
 """The step count that holds for every epoch, and a deal that meets it. Each rank works both out alone."""
 
+import copy
 import functools
 import zlib
 from collections.abc import Callable, Iterator
@@ -8,13 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div, rough_natural_log
+from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.batches import Batcher
+from tarred_datasets.plan.bounds import most_batches, spare_batches
 from tarred_datasets.plan.deal import Deal
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.limits import FULL_BATCH, Costs, Limits
 from tarred_datasets.plan.order import Population, Sharded
+from tarred_datasets.plan.pools import in_local_pools
+from tarred_datasets.plan.sampling import Sampled
 from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.strata import stratified
 
 # A window is what a rank reads from at one time, so a larger one keeps more shards in use. These are trade-offs.
 # A batch mixes no more shards than its window has, however large they are.
@@ -31,10 +36,13 @@ _BUCKETING_WINDOW_ROWS = 16384
 # fewer, more epochs overrun the step count and must fall back on batches that are less fresh.
 _PROBED_DRAWS = 200_000
 _MOST_PROBES = 6
+_MOST_POOLED_PROBES = 200  # These are only sorted, and only where the step count is in doubt.
 
 # One spare step in so many. Fewer spare steps make more epochs overrun. More make batches smaller, since each is
 # filled by halving a batch.
 _SLACK = 64
+
+_STRATA_STEPS = 90  # Strata change a seed's order, so they must bring the steps down to this percentage.
 
 _JITTERS = (1.0, 0.5, 0.0)  # Tried in turn, since less jitter tends to need fewer steps.
 _MOST_REMEMBERED = 4 * _MOST_PROBES  # Room for the probes and the first epochs' tries. No plan depends on it.
@@ -87,7 +95,7 @@ class Planner:
 
     def under(self, setup: Setup) -> "Planner":
         """A planner of the same data for another set-up."""
-        return self if setup == self.setup else Planner(self.population, self.costs, setup)
+        return self if setup == self.setup else type(self)(self.population, self.costs, setup)
 
     @property
     def steps(self) -> int:
@@ -116,7 +124,7 @@ class Planner:
 
     def order(self, epoch: int, salt: int) -> Ints:
         """The epoch's draws, before they are cut into runs."""
-        return self.population.draws(self._seed, epoch, salt)
+        return self._drawn.draws(self._seed, epoch, salt)
 
     def epoch(self, epoch: int, salt: int = 0) -> Deal:
         """Plan a whole epoch. `salt` tells apart the ranks under `replicate`."""
@@ -125,7 +133,7 @@ class Planner:
             shape = self._shape
             deal = self._deal(self.order(epoch, salt), derive(self.setup.seed, epoch, salt), shape)
             if shape.size is None:
-                deal = self._first_that_fits(deal, may_reuse_probe=True)
+                deal = self._fit_epoch(deal)
             self._latest = _Latest(epoch, salt, deal)
         return self._latest.deal
 
@@ -146,6 +154,21 @@ class Planner:
         return deal if size else self._first_that_fits(deal, may_reuse_probe=False)
 
     @functools.cached_property
+    def _drawn(self) -> Population:
+        """The population as epochs draw from it: by strata, where epochs would otherwise differ much in weight."""
+        if self.setup.by_count or not isinstance(self.population, Sampled):
+            return self.population
+        by_strata = stratified(self.population, self.limits.weights(slice(None)))
+        if by_strata is None or 100 * self._steps_of(by_strata) > _STRATA_STEPS * self._steps_of(self.population):
+            return self.population
+        return by_strata
+
+    def _steps_of(self, drawn: Population) -> int:
+        trial = copy.copy(self)  # Shares the limits and what the probes need.
+        trial._drawn = drawn
+        return trial.steps
+
+    @functools.cached_property
     def _shape(self) -> _Shape:
         """The shape of every whole epoch."""
         draws = self.population.size
@@ -163,20 +186,34 @@ class Planner:
             needed += needed // _SLACK
         if bound is None:  # Every epoch has the same rows, so the last probe pools as any other epoch would.
             return self._settle(draws, needed, lambda: _pooled_steps(probe))
-        return self._settle(draws, max(needed, bound.steps), lambda: bound.steps)
+        shape = self._settle(draws, max(needed, bound.steps), lambda: bound.steps)
+        if shape.size is not None:
+            return shape
+        steps = self._enough_steps(shape.steps, bound.weight)
+        return self._settle(draws, steps, lambda: steps)
+
+    def _enough_steps(self, steps: int, heaviest: int) -> int:
+        """`steps`, or more if the heaviest epoch may not fit into them.
+
+        Enough for every bin to end badly in one epoch would change the length, and with it the order, of many runs in
+        which that never happens. So the count stays if many trial epochs fit, and any other would by joining its bins.
+        """
+        draws, streams = self.population.size, self.setup.streams
+        certain = ceil_div(most_batches(heaviest, self.limits, draws), streams)
+        if certain <= steps:
+            return steps
+        if most_batches(heaviest, self.limits.without_groups(), draws) > steps * streams:
+            return certain
+        return steps if all(_pooled_steps(probe) <= steps for probe in self._probes(_MOST_POOLED_PROBES)) else certain
 
     @functools.cached_property
     def _bound(self) -> _Bound | None:
         """None if every epoch holds the same rows."""
-        heaviest = self.population.heaviest(self._seed, self.limits.weights(slice(None)))
+        heaviest = self._drawn.heaviest(self._seed, self.limits.weights(slice(None)))
         if heaviest is None:
             return None
-        limit = np.minimum(self.limits.limit, self.population.size)
-        group = self.limits.group
-        limits_by_group = [limit] if group is None else [limit[group == number] for number in np.unique(group)]
-        full_batches = ceil_div(heaviest, FULL_BATCH)
-        spare_batches = sum(map(_spare_batches, limits_by_group))
-        return _Bound(heaviest, ceil_div(full_batches + spare_batches, self.setup.streams))
+        batches = ceil_div(heaviest, FULL_BATCH) + spare_batches(self.limits, self.population.size)
+        return _Bound(heaviest, ceil_div(batches, self.setup.streams))
 
     def _shape_by_count(self, draws: int) -> _Shape:
         """Batches of `batch_size` where that is the only cap. Under any other, of one draw, which always fits."""
@@ -198,6 +235,13 @@ class Planner:
             return _Shape(most, None)
         return self._shape_by_count(draws)
 
+    def _fit_epoch(self, deal: Deal) -> Deal:
+        """A whole epoch within its steps. If nothing else fits, which is very rare, a batch may span two bins."""
+        attempt = self._first_that_fits(deal, may_reuse_probe=True)
+        if not attempt.pooled or attempt.needed <= deal.steps:
+            return attempt
+        return self._pooled(replace(deal, batcher=replace(deal.batcher, limits=self.limits.without_groups())))
+
     def _first_that_fits(self, deal: Deal, may_reuse_probe: bool) -> Deal:
         """The deal, or else the first fallback that needs no more than its steps. Each gives up more than the last."""
         has_jitter = self.setup.shuffle and self.setup.bucketing
@@ -210,13 +254,18 @@ class Planner:
             attempt = replace(next(self._probes()), steps=deal.steps, step_subseed=deal.step_subseed)
             if self._need(attempt) <= deal.steps:
                 return attempt
-        return replace(deal, pooled=True)
+        return self._pooled(deal)
 
-    def _probes(self) -> Iterator[Deal]:
+    def _pooled(self, deal: Deal) -> Deal:
+        """The last resort. An order that is no more than one small window has no locality to keep."""
+        is_tiny = self.population.shards <= _LEAST_WINDOW_SHARDS and len(deal.order) <= _WINDOW_ROWS
+        return replace(deal, pooled=True) if is_tiny else in_local_pools(deal)
+
+    def _probes(self, most: int = _MOST_PROBES) -> Iterator[Deal]:
         """The first epochs, as probes. One is enough if all are alike."""
         epochs_differ = self.setup.shuffle or self._bound is not None
         affordable = max(_PROBED_DRAWS // self.population.size, 1)
-        count = min(affordable, _MOST_PROBES) if epochs_differ else 1
+        count = min(affordable, most) if epochs_differ else 1
         for epoch in range(count):
             yield self._probe(self.order(epoch, 0), derive(self.setup.seed, epoch, 0))
 
@@ -244,17 +293,3 @@ class Planner:
 def _pooled_steps(deal: Deal) -> int:
     """The fewest steps that any batching of the deal's draws needs."""
     return replace(deal, pooled=True).needed
-
-
-def _spare_batches(limit: Ints) -> int:
-    """The batches that one group of a pool is allowed beyond those that its weight would fill.
-
-    Sorted by limit, a batch that has no more room weighs at least its own limit over the next batch's. Those
-    shortfalls add up to less than ln(largest limit / smallest), and the last batch may be nearly empty. So limits from
-    2 to 200 are allowed 4 + 1.
-
-    That is enough where there is one group. With several it can fall short, since each group's logarithm is rounded
-    down while their weights are rounded up only once, together.
-    """
-    ratio = ceil_div(int(limit.max()), int(limit.min()))
-    return rough_natural_log(ratio) + 1

@@ -5,8 +5,9 @@ needs a new entry here, beside the old ones. A resumed run keeps its planner, an
 """
 
 from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.planner_1 import Planner1
 
-PLANNERS: dict[int, type[Planner]] = {1: Planner}
+PLANNERS: dict[int, type[Planner]] = {1: Planner1, 2: Planner}
 
 
 def newest_planner() -> type[Planner]:

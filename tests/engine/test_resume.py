@@ -110,12 +110,13 @@ def test_a_run_keeps_the_planner_that_its_state_names(data, monkeypatch):
         def order(self, epoch, salt):
             return super().order(epoch, salt)[::-1].copy()
 
+    newest = max(PLANNERS)
     _, state = after(td.Loader(data.dataset(), batch_size=25), 1)
-    monkeypatch.setitem(PLANNERS, 2, Backwards)
+    monkeypatch.setitem(PLANNERS, newest + 1, Backwards)
     loader = td.Loader(data.dataset(), batch_size=25)
-    assert (loader.state_dict()["planner"], flat(steps(loader))) == (2, list(range(74, -1, -1)))
+    assert (loader.state_dict()["planner"], flat(steps(loader))) == (newest + 1, list(range(74, -1, -1)))
     loader.load_state_dict(state)
-    assert (loader.state_dict()["planner"], flat(steps(loader))) == (1, list(range(25, 75)))
+    assert (loader.state_dict()["planner"], flat(steps(loader))) == (newest, list(range(25, 75)))
 
 
 def answered(folder, answer="amber", **others):
