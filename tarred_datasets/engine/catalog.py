@@ -1,5 +1,6 @@
 """The contract of a format on disk."""
 
+import itertools
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -113,7 +114,7 @@ class Catalog(ABC):
     @cached_property
     def _shard_files(self) -> list[File | None]:
         files = list(self.shards())
-        if not files or not all(isinstance(file, File | None) for file in files):
+        if not files or not set(map(type, files)) <= {File, type(None)}:
             raise ConfigError(f"{type(self).__name__}.shards must return files from self.find, got {files!r:.200}.")
         return files
 
@@ -136,7 +137,9 @@ class Catalog(ABC):
 
     @cached_property
     def _all_names(self) -> set[str]:
-        return {name for shard in range(len(self._shard_files)) for name in self._lines_of(shard).names}
+        """The columns of the shards that state no digest. Those that do all have the same."""
+        shards = itertools.takewhile(lambda shard: not self.summary(shard).get("digest"), range(len(self._shard_files)))
+        return {name for shard in shards for name in self._lines_of(shard).names}
 
     def _derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool) -> Stored:
         if (source := self.cache_key()) is None:

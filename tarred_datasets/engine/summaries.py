@@ -74,7 +74,7 @@ class Summaries:
         try:
             seconds, counts = map(np.asarray, summary["durations"])
             is_sound = seconds.ndim == 1 and seconds.shape == counts.shape and counts.sum() == summary["rows"]
-            if is_sound and seconds.dtype.kind in "iuf" and counts.dtype.kind in "iu":
+            if is_sound and seconds.dtype.kind in "iuf" and counts.dtype.kind in "iu" and counts.min() >= 0:
                 return seconds, counts
         except (TypeError, ValueError):
             pass
