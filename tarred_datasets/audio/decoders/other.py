@@ -11,7 +11,7 @@ from tarred_datasets.audio.decoders.pcm import extent, headers
 from tarred_datasets.audio.decoders.pcm.extent import Extent
 from tarred_datasets.audio.decoders.pcm.headers import IMA_ADPCM, MS_ADPCM, SizedHeader, WavBlocks
 from tarred_datasets.audio.decoders.sndfile import LibraryRecording, Splice
-from tarred_datasets.audio.decoders.tags import id3v2_size
+from tarred_datasets.audio.decoders.tags import after_leading_tags
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
@@ -21,7 +21,7 @@ _CODEC_FIELDS = {b"caff": (b"desc", 20), b"FORM": (b"COMM", 26)}  # A chunk, and
 
 
 def open(member: Member, head: bytes) -> Recording:
-    if tag := id3v2_size(head):
+    if tag := after_leading_tags(member, head):
         untagged = _inner(member, tag, max(member.size - tag, 0))
         if headers.parse(untagged, untagged_head := untagged.peek(0, HEAD)):
             member, head = untagged, untagged_head

@@ -1,6 +1,7 @@
 """The tags and padding that programs put before, after and between the audio of a file."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
 from tarred_datasets.storage.member import Member
@@ -18,6 +19,7 @@ _APE_IS_HEADER = 0x20  # In the last byte of the flags.
 _ID3V1_EXTENSION = 227  # It stands before the tag.
 _ID3V2 = (b"ID3\2", b"ID3\3", b"ID3\4")
 _ID3_HAS_FOOTER = 0x10
+_ENDS = re.compile(rb"APETAGEX.{4}(?P<ape>.{4}).{16}|(?P<lyrics>\d{6})LYRICS200|3DI(?P<id3>\x04.{6})", re.DOTALL)
 
 
 class Window:
@@ -60,6 +62,28 @@ def after_tags(read: Read, at: int) -> int:
     while size := _size(read, at):
         at += size
     return at
+
+
+def after_leading_tags(member: Member, head: bytes) -> int:
+    """Where the file proper starts. `head` spares most members a further read."""
+    return after_tags(member.peek, 0) if head.startswith((b"ID3", b"TAG", _APE, b"\0")) else 0
+
+
+def only_tags_follow(member: Member, at: int) -> bool:
+    """Whether whole tags and padding fill the member from `at` on."""
+    return after_tags(member.peek, after_bare_ape(member.peek, at)) == member.size
+
+
+def starts_by_footers(tail: bytes) -> Iterator[int]:
+    """Where the tags that end within `tail` say that they start, counted from its start. That may be before it."""
+    for end in _ENDS.finditer(tail):
+        if end["ape"]:
+            start = end.end() - int.from_bytes(end["ape"], "little")
+            yield from (start, start - _APE_FRAMING)  # The size leaves out the header, if there is one.
+        elif end["lyrics"]:
+            yield end.start() - int(end["lyrics"])
+        else:
+            yield end.end() - id3v2_size(b"ID3" + end["id3"])
 
 
 def after_bare_ape(read: Read, at: int) -> int:

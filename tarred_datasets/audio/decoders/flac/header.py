@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tarred_datasets.audio.decoders.tags import after_tags
+from tarred_datasets.audio.decoders.tags import after_leading_tags
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
@@ -57,10 +57,8 @@ class Block(NamedTuple):
 
 
 def parse(member: Member, head: bytes) -> Flac | None:
-    """Read the stream's description, which may follow ID3 tags."""
-    start = 0
-    if head.startswith(b"ID3"):
-        start = after_tags(member.peek, 0)
+    """Read the stream's description, which may follow tags."""
+    if start := after_leading_tags(member, head):
         head = member.peek(start, DESCRIPTION_BYTES)
     if not head.startswith(MARKER) or len(head) < DESCRIPTION_BYTES:
         return None

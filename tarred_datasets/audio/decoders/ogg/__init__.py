@@ -8,15 +8,15 @@ from tarred_datasets.audio.decoders.base import Recording, not_finite
 from tarred_datasets.audio.decoders.ogg.links import Link, Part, count_links, survey
 from tarred_datasets.audio.decoders.ogg.pages import MAGIC, Pages
 from tarred_datasets.audio.decoders.ogg.stream import Stream
-from tarred_datasets.audio.decoders.tags import tag_size
+from tarred_datasets.audio.decoders.tags import after_leading_tags
 from tarred_datasets.engine.deferred import Array, Deferred
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
 
 def open(member: Member, head: bytes) -> Recording | None:
-    if size := tag_size(head):
-        head = member.peek(size, len(MAGIC))
+    if start := after_leading_tags(member, head):
+        head = member.peek(start, len(MAGIC))
     return OggRecording(member) if head.startswith(MAGIC) else None
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from tarred_datasets.audio.decoders.tags import tag_size
+from tarred_datasets.audio.decoders.tags import after_tags, tag_size
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
@@ -79,7 +79,7 @@ class Pages:
         ended = False
         while at < self.member.size:
             if not self._window.startswith(MAGIC, at - self._window_start) or at < self._window_start:
-                at = self._after_tags(at)
+                at = self._after_tags(at) if at else after_tags(self._read, 0)
                 if at == self.member.size or (ended and self._is_padding(at)):
                     return
             page = self._page(at)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tarred_datasets.audio.decoders.pcm.headers import Chunking, SizedHeader
-from tarred_datasets.audio.decoders.tags import ID3V1_SIZE, tag_size
+from tarred_datasets.audio.decoders.tags import ID3V1_SIZE, only_tags_follow, starts_by_footers, tag_size
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
@@ -61,7 +61,12 @@ def measure(member: Member, header: SizedHeader) -> Extent:
     left = max(member.size - start, 0)
     if size > left:
         return Extent(start, left, missing=size - left)
-    return Extent(start, size, surplus=member.size - _past_tags(member, header, start + size))
+    end = start + size
+    past = _past_tags(member, header, end)
+    # Some tags are known only by their ends, and may start with a zero that has passed for padding.
+    if past < member.size and any(only_tags_follow(member, at) for at in {end, end + size % 2, past}):
+        return Extent(start, size)
+    return Extent(start, size, surplus=member.size - past)
 
 
 def _to_the_end(member: Member, header: SizedHeader) -> Extent:
@@ -80,10 +85,11 @@ def _to_the_end(member: Member, header: SizedHeader) -> Extent:
         at = stop - header.start
         if _is_same_header(last[at - low :][:16] if at >= low else member.peek(at, 16), first):
             return Extent(start, at - start)
-    for at in sorted(low + place for name in _TAG_STARTS for place in _places(name, last)):
-        if at >= start and _past_tags(member, header, at, strict=True) == stop:
-            return Extent(start, at - start)
-    return Extent(start, stop - start)
+    by_names = (low + place for name in _TAG_STARTS for place in _places(name, last))
+    ends = [at for at in by_names if at >= start and _past_tags(member, header, at, strict=True) == stop]
+    by_footers = (low + place for place in (*starts_by_footers(last), *_places(b"TAG+", last)))
+    ends += [at for at in by_footers if at >= start and only_tags_follow(member, at)]
+    return Extent(start, min(ends, default=stop) - start)
 
 
 def _places(name: bytes, data: bytes) -> Iterator[int]:
