@@ -1,9 +1,10 @@
 """Where the work of a command runs: here, in forked processes, or on a Ray cluster."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _MOST_BY_DEFAULT = 32
+_FEWEST_ON_RAY = 16
 
 
 @dataclass
@@ -25,27 +27,38 @@ class Executor:
     progress: bool = True
     ray: str | None = None
 
-    def map(self, title: str, function: Callable[[T], R], items: Sequence[T], sizes: Sequence[int]) -> list[R]:
-        """The results in order. The progress bar counts `sizes`."""
+    def map(self, title: str, function: Callable[[T], R], items: Iterable[T], sizes: Sequence[int]) -> list[R]:
+        """The results in order. The progress bar counts `sizes`, of which each item has one."""
+        results: dict[int, R] = {}
+        self.run(title, function, items, sizes, results.__setitem__)
+        return [results[at] for at in range(len(sizes))]
+
+    def run(
+        self,
+        title: str,
+        function: Callable[[T], R],
+        items: Iterable[T],
+        sizes: Sequence[int],
+        done: Callable[[int, R], object],
+    ) -> None:
+        """Give `done` each item's index and result as it ends. An item is drawn only when there is room to run it."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = min(cores, _MOST_BY_DEFAULT) if self.count is None else arguments.whole("workers", self.count, 1)
         running: AbstractContextManager[Iterator[tuple[int, R]]]
-        if self.ray and items:
+        if self.ray and sizes:
             running = contextlib.closing(_on_ray(self.ray, function, items))
-        elif min(count, len(items)) > 1 and not multiprocessing.current_process().daemon:
-            running = in_processes(min(count, len(items)), function, items)
+        elif min(count, len(sizes)) > 1 and not multiprocessing.current_process().daemon:
+            running = in_processes(min(count, len(sizes)), function, items)
         else:
             running = contextlib.nullcontext(enumerate(map(function, items)))
-        results = {}
         # Workers are forked before the bar has a thread.
-        with running as finished, progress_bar(title, sum(sizes), self.progress and bool(items)) as advance:
+        with running as finished, progress_bar(title, sum(sizes), self.progress and bool(sizes)) as advance:
             for at, result in finished:
-                results[at] = result
+                done(at, result)
                 advance(sizes[at])
-        return [results[at] for at in range(len(items))]
 
 
-def _on_ray(address: str, function: Callable[[T], R], items: Sequence[T]) -> Generator[tuple[int, R], None, None]:
+def _on_ray(address: str, function: Callable[[T], R], items: Iterable[T]) -> Generator[tuple[int, R], None, None]:
     try:
         import ray
     except ImportError:
@@ -55,8 +68,14 @@ def _on_ray(address: str, function: Callable[[T], R], items: Sequence[T]) -> Gen
         if not connected:
             ray.init(address, logging_level="ERROR", log_to_driver=False)
         task = ray.remote(max_retries=5)(lambda item: function(item))  # A task whose worker dies is run again.
-        pending: dict[Any, int] = {task.remote(item): at for at, item in enumerate(items)}
-        while pending:
+        waiting = enumerate(items)
+        pending: dict[Any, int] = {}
+        while True:
+            # More than can run, so that no core waits and a cluster that scales itself sees the demand.
+            room = max(2 * int(ray.cluster_resources().get("CPU", 0)), _FEWEST_ON_RAY) - len(pending)
+            pending |= {task.remote(item): at for at, item in itertools.islice(waiting, max(room, 0))}
+            if not pending:
+                break
             (done,), _ = ray.wait(list(pending))
             yield pending.pop(done), ray.get(done)
     except ray.exceptions.RayTaskError as error:

@@ -12,7 +12,9 @@ from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record, records
 from tarred_datasets.formats.tables import table_records, with_decimal_points
 from tarred_datasets.formats.text_files import read_text
-from tarred_datasets.packing.clips import ClipBytes, Gathered
+from tarred_datasets.packing.clips import ClipBytes
+from tarred_datasets.packing.gathering import Gathered
+from tarred_datasets.packing.scratch import as_key, from_key
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles
@@ -91,21 +93,38 @@ def _from_manifest(file: File, storage: Storage, gathered: Gathered) -> None:
         renamed = [old for old, new in gathered.rename.items() if new in ALIASES["audio_filepath"]]
         rows = table_records(file, renamed or ALIASES["audio_filepath"], gathered.faults)
         lines = ((line, with_decimal_points(with_aliases(gathered.renamed(row)))) for line, row in rows)
+    folders = [folder, os.path.join(folder, "clips")]
     for line, record in lines:
-        gathered.add_file(record, f"{file.location}, line {line}", [folder, os.path.join(folder, "clips")])
+        gathered.add_file(record, f"{file.location}, line {line}", folders)
     return None
 
 
 def _from_librispeech(folders: list[Path], gathered: Gathered) -> None:
-    paths = sorted(_walk(folders), key=lambda path: natural_key(str(path)))
     gathered.inputs += [str(folder.absolute()) for folder in folders]
-    unlisted = {path.with_suffix(""): path for path in paths if is_audio(path.name)}
-    for path in (path for path in paths if path.name.endswith(".trans.txt") and not path.name.startswith(".")):
+    scratch, transcripts = gathered.clips.scratch, []
+    unlisted = scratch.table("stem BLOB, path BLOB, PRIMARY KEY (stem, path)", "WITHOUT ROWID")
+    for path in _walk(folders):
+        if is_audio(path.name):
+            keys = as_key(str(path.with_suffix(""))), as_key(str(path))
+            scratch.execute(f"INSERT INTO {unlisted} VALUES (?, ?)", keys)
+        elif path.name.endswith(".trans.txt") and not path.name.startswith("."):
+            transcripts.append(str(path))
+
+    def take(stem: bytes) -> str | None:
+        """The audio file of that name, or the last of several, which are all listed from now on."""
+        paths = list(map(from_key, scratch.column(f"SELECT path FROM {unlisted} WHERE stem = ?", stem)))
+        scratch.execute(f"DELETE FROM {unlisted} WHERE stem = ?", (stem,))
+        return sorted(paths, key=natural_key)[-1] if paths[1:] else next(iter(paths), None)
+
+    for path in map(Path, sorted(transcripts, key=natural_key)):
         for line, name, text in _transcripts(path):
-            audio = unlisted.pop(path.parent / name, path.parent / f"{name}.flac")
-            record = {"audio_filepath": audio.name, "text": text, "speaker": name.partition("-")[0]}
+            audio = os.path.basename(take(as_key(str(path.parent / name))) or f"{name}.flac")
+            record = {"audio_filepath": audio, "text": text, "speaker": name.partition("-")[0]}
             gathered.add_file(gathered.renamed(record), f"{path}, line {line}", [str(path.parent)])
-    gathered.faults += [f"{path}: no .trans.txt beside it lists it. Add its line." for path in unlisted.values()]
+    left = map(from_key, scratch.column(f"SELECT max(path) FROM {unlisted} GROUP BY stem"))
+    gathered.faults += [
+        f"{own}: no .trans.txt beside it lists it. Add its line." for own in sorted(left, key=natural_key)
+    ]
 
 
 def _transcripts(path: Path) -> Iterator[tuple[int, str, str]]:

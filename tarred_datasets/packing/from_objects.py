@@ -14,9 +14,10 @@ from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS, is_audio
 from tarred_datasets.errors import ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import decode_text
-from tarred_datasets.packing.clips import ClipBytes, Gathered
+from tarred_datasets.packing.clips import ClipBytes
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.from_files import ALIASES, with_aliases
+from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.member import Member
 
@@ -44,11 +45,7 @@ def gather_samples(source: Any, columns: Sequence[str] | None, staging: str, gat
                     _write(staged, audio)
             except ManifestError as error:
                 gathered.faults.append(f"{place}: {error}")
-    whole = describe(staging)
-    gathered.clips = [
-        clip._replace(source=clip.source._replace(file=whole)) if clip.source.file is file else clip
-        for clip in gathered.clips
-    ]
+    gathered.clips.replace_archive(file, describe(staging))
 
 
 def _write(staged: Any, audio: bytes) -> None:

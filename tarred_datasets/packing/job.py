@@ -6,46 +6,45 @@ The manifest is written last. `tarred_datasets.yaml` then says which contents ga
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import yaml
 
-from tarred_datasets.audio.stated import Stated
 from tarred_datasets.catalogs.folders import WORK, manifest_name
-from tarred_datasets.errors import ConfigError, DecodeError, ShardError
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats import safe_yaml, stored_index
 from tarred_datasets.packing import layout
 from tarred_datasets.packing.claims import Claim
-from tarred_datasets.packing.clips import Clip, placed
-from tarred_datasets.packing.conversion import Conversion, format_of
-from tarred_datasets.packing.output import TarWriter
-from tarred_datasets.packing.sharding import PlannedMember, Settings, Shard
-from tarred_datasets.storage.files import OpenFiles
-from tarred_datasets.storage.member import Member
+from tarred_datasets.packing.clip_table import ClipRange
+from tarred_datasets.packing.names import Namer, TakenStems
+from tarred_datasets.packing.shard_writer import ShardWriter
+from tarred_datasets.packing.sharding import Settings, Shard, plan_shards
 from tarred_datasets.storage.writing import Folder
 
 FORMAT_VERSION = 1
 
-_KNOWN_BY_SIGNATURE = ("mp3", "ogg", "opus", "m4a")  # These are copied unopened, so M4A needs no PyAV.
+_DIGESTED_AT_ONCE = 4096  # Stored digests depend on it.
 _SHARD = re.compile(r"audio_(\d+)\.tar")
 _DATASET = re.compile(r"audio_\d+\.tar.*|tarred_audio_manifest.*|metadata.*\.(yaml|json)")
 
 
-@dataclass
 class Job:
-    folder: Folder
-    clips: Sequence[Clip]
-    shards: Sequence[Shard]
-    settings: Settings
-    base: layout.Base | None
-    command: str
-    _receipts: dict[int, str] = field(default_factory=dict, init=False)  # By shard: each hashes all its members.
+    """`command` tells runs that may carry on each other's work from others."""
+
+    def __init__(
+        self, folder: Folder, clips: ClipRange, settings: Settings, base: layout.Base | None, command: str
+    ) -> None:
+        self.folder, self.clips, self.settings, self.base, self.command = folder, clips, settings, base, command
+        self._scratch = clips.table.scratch
+        self._contents, self._newest, common = _overview(clips, settings)
+        namer = Namer(common, base.stems if base else TakenStems(self._scratch), settings.conversion.extension)
+        self.shards = plan_shards(clips, settings, namer, base.shards if base else 0)
 
     @cached_property
     def manifest(self) -> str:
@@ -81,11 +80,12 @@ class Job:
         if self.settings.only_manifests:
             return []
         present, receipts = set(self.folder.names()), set(self.folder.names(WORK))
-        return [shard for shard in self.shards if shard.name not in present or self._receipt(shard) not in receipts]
+        return [shard for shard in self.shards if shard.name not in present or _receipt(shard) not in receipts]
 
-    def task(self, shard: Shard, claim: Claim) -> "ShardWriter":
-        conversion = self.settings.conversion
-        return ShardWriter(self.folder, shard.name, shard.entries, conversion, self._receipt(shard), claim)
+    def task(self, shard: Shard, claim: Claim) -> ShardWriter:
+        entries = b"".join(self._scratch.pieces(shard.entries))
+        archives = {number: self.clips.table.archives[number] for number in shard.archives}
+        return ShardWriter(self.folder, shard.name, entries, archives, self.settings.conversion, _receipt(shard), claim)
 
     def finish(self, claim: Claim) -> None:
         claim.confirm()
@@ -96,14 +96,13 @@ class Job:
         if self.settings.shard_manifests:
             for shard in self.shards:
                 claim.confirm()
-                folder.write(f"sharded_manifests/manifest_{shard.number}.json", shard.lines)
-        durations = [clip.duration for clip in self.clips]
+                with folder.create(f"sharded_manifests/manifest_{shard.number}.json") as file:
+                    file.writelines(self._scratch.pieces(shard.lines))
         # Shards that are cut by size end in a remainder, which says nothing of the others.
         has_remainder = len(self.shards) > 1 and not self.settings.num_shards
         per_shard = min(shard.samples for shard in (self.shards[:-1] if has_remainder else self.shards))
         # The time of the newest input, not of this run, so that the same input gives the same bytes.
-        time = max((clip.source.file.version for clip in self.clips if not clip.source.staged), default=0) / 1e9
-        described = layout.metadata(self.settings, durations, len(own), per_shard, time, self.base)
+        described = layout.metadata(self.settings, self.clips, len(own), per_shard, self._newest / 1e9, self.base)
         claim.confirm()
         folder.write(layout.metadata_name(self._version), described)
         # A run that was taken over may have noted this manifest as its own, and would count as finished.
@@ -113,7 +112,8 @@ class Job:
         claim.confirm()
         folder.write(layout.OWN, yaml.safe_dump({"format": FORMAT_VERSION, "packed": packed} | audio).encode())
         with folder.create(self.manifest) as file:
-            file.writelines([self.base.lines if self.base else b"", *(shard.lines for shard in self.shards)])
+            for lines in [*(self.base.lines if self.base else ()), *(shard.lines for shard in self.shards)]:
+                file.writelines(self._scratch.pieces(lines))
             claim.confirm()
 
     def tidy(self) -> None:
@@ -132,85 +132,36 @@ class Job:
     def _version(self) -> int:
         return self.base.version + 1 if self.base else 0
 
-    @cached_property
-    def _contents(self) -> str:
-        """A digest of the clips and settings, which does not depend on what they are appended to."""
-        digest = hashlib.sha256(json.dumps(asdict(self.settings)).encode())
-        for start in range(0, len(self.clips), 4096):
-            clips = self.clips[start : start + 4096]
-            facts = [(c.written, c.source.identity, c.duration, c.record) for c in clips]
-            digest.update(json.dumps(facts).encode())
-        return digest.hexdigest()[:32]
-
     def _packed(self) -> dict[str, Any]:
         with contextlib.suppress(TypeError, ValueError, AttributeError):
             return dict(safe_yaml.load(self.folder.read(layout.OWN) or b"{}").get("packed", {}))
         return {}
 
     def _finished_as(self) -> str | None:
-        packed = self._packed()
-        name = packed.get(self._contents) if packed else None  # The digest is slow, and a new folder needs none yet.
+        name = self._packed().get(self._contents)
         own = self.shards if name == self.new_manifest and not self.settings.only_manifests else ()
         return name if {name, *(shard.name for shard in own)} <= set(self.folder.names()) else None
 
     def _is_new_shard(self, name: str) -> bool:
         return (match := _SHARD.fullmatch(name)) is not None and int(match[1]) >= self.shards[0].number
 
-    def _receipt(self, shard: Shard) -> str:
-        if shard.number not in self._receipts:
-            self._receipts[shard.number] = f"{shard.number}-{shard.recipe(self.settings.conversion)[:32]}"
-        return self._receipts[shard.number]
+
+def _receipt(shard: Shard) -> str:
+    return f"{shard.number}-{shard.recipe[:32]}"
 
 
-@dataclass
-class ShardWriter:
-    """One shard to write, in any process."""
+def _overview(clips: ClipRange, settings: Settings) -> tuple[str, int, str]:
+    """A digest of the clips and settings, the newest input's time, and the folder that absolute paths share.
 
-    folder: Folder
-    name: str
-    entries: list[PlannedMember]
-    conversion: Conversion
-    receipt: str
-    claim: Claim
-
-    def run(self) -> list[str]:
-        """Return the faults of all its bad clips. With any, the shard is not written."""
-        self.claim.confirm()
-        for stale in self.folder.names(WORK):
-            if stale.partition("-")[0] == self.receipt.partition("-")[0]:
-                self.folder.remove(f"{WORK}/{stale}")
-        faults: list[str] = []
-        with contextlib.suppress(_Abandoned), OpenFiles() as files, TarWriter.to(self.folder, self.name) as writer:
-            for name, source, offset, duration, uses in self.entries:
-                try:
-                    member = self.conversion.apply(source.open(files), name.rpartition(".")[2], offset, duration)
-                    if not self.conversion.sliced:
-                        faults += _unreadable(member, uses)
-                    if not faults:
-                        writer.add(name, member)
-                    files.confirm()
-                except (DecodeError, ShardError) as error:
-                    faults += [placed(place, error) for place, _, _ in uses]
-            if faults:
-                raise _Abandoned
-            self.claim.confirm()
-        if not faults:
-            self.folder.write(f"{WORK}/{self.receipt}", b"")
-        return faults
-
-
-def _unreadable(member: Member, uses: list[tuple[str, float, float]]) -> list[str]:
-    """The faults of the lines that the member's header rules out."""
-    stated, faults = Stated.of(member), []
-    if format_of(member) not in _KNOWN_BY_SIGNATURE:
-        stated = stated.tried()
-    for place, offset, duration in uses:
-        try:
-            stated.check(offset, duration)
-        except DecodeError as error:
-            faults.append(placed(place, error))
-    return faults
-
-
-class _Abandoned(Exception):
-    pass
+    The digest does not depend on what the clips are appended to.
+    """
+    digest = hashlib.sha256(json.dumps(asdict(settings)).encode())
+    times: list[int] = []
+    common: set[str] = set()
+    remaining = iter(clips)
+    while batch := list(itertools.islice(remaining, _DIGESTED_AT_ONCE)):
+        digest.update(json.dumps([(c.written, c.source.identity, c.duration, c.record) for c in batch]).encode())
+        times = sorted([*times, *(clip.source.file.version for clip in batch if not clip.source.staged)])[-1:]
+        if folders := common | {os.path.dirname(clip.written) for clip in batch if clip.written.startswith("/")}:
+            common = {os.path.commonpath(list(folders))}
+    return digest.hexdigest()[:32], max(times, default=0), min(common, default="/")

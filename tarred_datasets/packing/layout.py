@@ -1,7 +1,9 @@
 """The files of NeMo's tarred layout, other than the shards: their names, the metadata, and a dataset to append to."""
 
 import datetime
-from collections.abc import Sequence
+import itertools
+import math
+from collections import deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,21 +16,27 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import safe_yaml
 from tarred_datasets.formats.json_lines import records
 from tarred_datasets.formats.text_files import read_text
+from tarred_datasets.packing.clip_table import ClipRange
+from tarred_datasets.packing.names import TakenStems
 from tarred_datasets.packing.output import json_lines
+from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.packing.sharding import Settings
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import MANIFESTS, Exact, PathLike
 
 OWN = "tarred_datasets.yaml"
+
+_LINES_AT_ONCE = 4096
 
 
 class Base(NamedTuple):
     """A dataset that is being appended to."""
 
     folder: str
-    lines: bytes
-    file_ids: set[str]
+    lines: list[range]  # In the scratch database.
+    stems: TakenStems
     shards: int
     per_shard: int
     metadata: dict[str, Any]
@@ -43,16 +51,14 @@ def metadata_name(version: int) -> str:
     return f"metadata_version_{version}.yaml" if version else "metadata.yaml"
 
 
-def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage) -> Base:
+def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage, scratch: Scratch) -> Base:
     """`given` is a packed folder, whose latest version is taken, or one of its manifests."""
     manifest = str(given)
     if not urls.base_name(manifest).lower().endswith(MANIFESTS.suffixes):
         manifest = urls.join(manifest, manifest_name(latest_version(manifest, storage) or 0))
     (file,) = storage.find(Exact(manifest), MANIFESTS)
-    folder, lines = urls.parent(file.address), [record for _, record in records(file)]
-    numbers = np.array([number(line.get("shard_id")) for line in lines], float)
-    if not len(lines) or np.isnan(numbers).any():
-        raise ManifestError(f"{file.location} has lines without a shard_id. Append to a packed dataset's manifest.")
+    folder, stems = urls.parent(file.address), TakenStems(scratch)
+    lines, count, last_shard = _old_lines(file, stems, scratch)
     suffix = urls.base_name(manifest).partition("_version_")[2].partition(".")[0]
     version = int(suffix) if suffix.isdecimal() else 0
     path = str(metadata_path or urls.join(folder, metadata_name(version)))
@@ -61,19 +67,34 @@ def read_base(given: PathLike, metadata_path: PathLike | None, storage: Storage)
         metadata: dict[str, Any] = {"version": version} if stored is None else dict(safe_yaml.load(stored))
         config = metadata["dataset_config"] = dict(metadata.get("dataset_config") or {})
         own = dict(safe_yaml.load(storage.read_small(urls.join(folder, OWN)) or "{}"))
-        shards = max(int(numbers.max()) + 1, int(config.get("num_shards") or 0))
-        per_shard = int(metadata.get("num_samples_per_shard") or ceil_div(len(lines), shards))
+        shards = max(last_shard + 1, int(config.get("num_shards") or 0))
+        per_shard = int(metadata.get("num_samples_per_shard") or ceil_div(count, shards))
     except (TypeError, ValueError):
         raise ManifestError(f"{urls.shown(path)} is not a dataset's metadata. Check the path.") from None
-    names = {file_id(str(line.get("audio_filepath"))) for line in lines}
-    return Base(folder, json_lines(lines), names, shards, max(per_shard, 1), metadata, own)
+    return Base(folder, lines, stems, shards, max(per_shard, 1), metadata, own)
+
+
+def _old_lines(file: File, stems: TakenStems, scratch: Scratch) -> tuple[list[range], int, int]:
+    """Keep a manifest's lines and take their names. Return where they are, their count and the last shard's number."""
+    kept, numbers, count = [], set(), 0
+    lines = (record for _, record in records(file))
+    while batch := list(itertools.islice(lines, _LINES_AT_ONCE)):
+        kept.append(scratch.put(json_lines(batch)))
+        count += len(batch)
+        for line in batch:
+            shard = number(line.get("shard_id"))
+            numbers.add(-1 if shard is None or math.isnan(shard) else int(shard))
+            stems.take(file_id(str(line.get("audio_filepath"))))
+    if not count or -1 in numbers:
+        raise ManifestError(f"{file.location} has lines without a shard_id. Append to a packed dataset's manifest.")
+    return kept, count, max(numbers)
 
 
 def metadata(
-    settings: Settings, durations: Sequence[float], shards: int, per_shard: int, time: float, base: Base | None = None
+    settings: Settings, clips: ClipRange | None, shards: int, per_shard: int, time: float, base: Base | None = None
 ) -> bytes:
     """What NeMo's converter writes. NeMo refuses keys here that it does not know."""
-    bins = _bins(durations, settings.dynamic_buckets_num)
+    bins = _bins(clips, settings.dynamic_buckets_num) if clips else []
     old = dict(base.metadata) if base else {}
     config = {
         "num_shards": shards + (base.shards if base else 0),
@@ -102,11 +123,15 @@ def metadata(
     return yaml.safe_dump(content, sort_keys=False).encode()
 
 
-def _bins(durations: Sequence[float], buckets: int) -> list[float]:
+def _bins(clips: ClipRange, buckets: int) -> list[float]:
     """Borders between buckets of equal total duration."""
-    ordered = np.sort(durations)
-    if buckets < 2 or not len(ordered):
+    if buckets < 2:
         return []
-    totals = np.cumsum(ordered)
-    borders = ordered[np.searchsorted(totals, totals[-1] * np.arange(1, buckets) / buckets)]
-    return [float(border) for border in np.unique(borders.round(3)) if border > 0]
+    (total,) = deque(itertools.accumulate(clips.durations(ascending=True)), maxlen=1)
+    borders: list[float] = []
+    reached = 0.0
+    for duration in clips.durations(ascending=True):
+        reached += duration
+        while len(borders) + 1 < buckets and reached >= total * (len(borders) + 1) / buckets:
+            borders.append(duration)
+    return [float(border) for border in np.unique(np.round(borders, 3)) if border > 0]

@@ -19,6 +19,7 @@ from tarred_datasets.storage.patterns import PathLike
 from tarred_datasets.storage.writing import Folder
 
 _PIECE = 1 << 19  # It stays in the CPU's cache between the read, the checksum and the write.
+_ENCODER = json.JSONEncoder(check_circular=False)
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.GNU_FORMAT)
 _BLANK_SUM = sum(_BLANK[100:124] + _BLANK[136:148] + b" " * 8 + _BLANK[156:])
 
@@ -35,7 +36,7 @@ def new_folder(out: PathLike, finished: str) -> Path:
 
 def json_lines(records: Iterable[Record]) -> bytes:
     """As ASCII, which NeMo reads correctly in any locale."""
-    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+    return "\n".join([*map(_ENCODER.encode, records), ""]).encode()
 
 
 class TarWriter:

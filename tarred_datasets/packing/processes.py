@@ -10,7 +10,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -23,7 +23,7 @@ _PARENT_POLL_SECONDS = 0.2
 
 
 @contextlib.contextmanager
-def in_processes(count: int, function: Callable[[T], R], items: Sequence[T]) -> Iterator[Iterator[tuple[int, R]]]:
+def in_processes(count: int, function: Callable[[T], R], items: Iterable[T]) -> Iterator[Iterator[tuple[int, R]]]:
     """Fork `count` workers, and give each item's index and result as it is done. Leaving the block kills them."""
     context = multiprocessing.get_context("fork")
     with contextlib.ExitStack() as stack:
@@ -39,7 +39,7 @@ def in_processes(count: int, function: Callable[[T], R], items: Sequence[T]) -> 
         yield _results(pipes, function, items)
 
 
-def _results(pipes: list[Connection], function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
+def _results(pipes: list[Connection], function: Callable[[T], R], items: Iterable[T]) -> Iterator[tuple[int, R]]:
     waiting = enumerate(items)
     running: dict[Any, int] = {}
 

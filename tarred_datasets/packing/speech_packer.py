@@ -16,16 +16,18 @@ from typing import Any
 
 from tarred_datasets import arguments
 from tarred_datasets.audio.encode import as_codec
-from tarred_datasets.catalogs.folders import WORK
-from tarred_datasets.errors import ConfigError, ManifestError, ShardError
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.packing import claims, layout
-from tarred_datasets.packing.clips import Clip, Gathered, listing
+from tarred_datasets.packing.clip_table import ClipRange, ClipTable
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.from_files import gather_files
 from tarred_datasets.packing.from_objects import gather_samples
-from tarred_datasets.packing.job import Job, ShardWriter
-from tarred_datasets.packing.sharding import Settings, plan_shards
+from tarred_datasets.packing.gathering import Gathered
+from tarred_datasets.packing.job import Job
+from tarred_datasets.packing.running import check_same_layout, run_jobs
+from tarred_datasets.packing.scratch import Scratch
+from tarred_datasets.packing.sharding import Settings
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import PathLike, Paths
@@ -93,56 +95,60 @@ def pack(
         raise ValueError("Buckets cannot be appended to. Append to each bucket's folder, with its own filters")
     arguments.seconds_or_none("min_duration", min_duration)
     arguments.seconds_or_none("max_duration", max_duration)
-    base = None if append_to is None else layout.read_base(append_to, metadata_path, storage)
-    old = base.metadata["dataset_config"] | base.own if base else {}
-    sample_rate = sample_rate or old.get("sample_rate")
-    codec = force_codec or old.get("force_codec")
-    rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
-    settings = Settings(
-        *_sizes(num_shards, base.per_shard if base and not (shard_size or num_shards) else shard_size),
-        old.get("min_duration") if min_duration is None else min_duration,
-        old.get("max_duration") if max_duration is None else max_duration,
-        shuffle or bool(old.get("shuffle")),
-        arguments.whole("shuffle_seed", (old.get("shuffle_seed") or 0) if shuffle_seed is None else shuffle_seed, None),
-        sort_in_shards or bool(old.get("sort_in_shards")),
-        sort_by_duration,
-        keep_files_together or bool(old.get("keep_files_together")),
-        Conversion(
-            codec and as_codec(codec),
-            rate,
-            mono or bool(old.get("mono")),
-            slice_with_offset or bool(old.get("slice_with_offset")),
-        ),
-        arguments.whole("dynamic_buckets_num", dynamic_buckets_num) if buckets_num == 1 else 0,
-        shard_manifests,
-        only_manifests,
-    )
-    if write_metadata:
-        folder.write("default_metadata.yaml", layout.metadata(settings, [], num_shards or -1, 0, 0))
-        return Packed([], [], 0, 0.0, {}, False)
-
-    gathered = Gathered(dict(rename or {}), {drop} if isinstance(drop, str) else set(drop))
     with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(Scratch.opened())
+        base = None if append_to is None else layout.read_base(append_to, metadata_path, storage, scratch)
+        old = base.metadata["dataset_config"] | base.own if base else {}
+        sample_rate = sample_rate or old.get("sample_rate")
+        codec = force_codec or old.get("force_codec")
+        rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
+        settings = Settings(
+            *_sizes(num_shards, base.per_shard if base and not (shard_size or num_shards) else shard_size),
+            old.get("min_duration") if min_duration is None else min_duration,
+            old.get("max_duration") if max_duration is None else max_duration,
+            shuffle or bool(old.get("shuffle")),
+            arguments.whole(
+                "shuffle_seed", (old.get("shuffle_seed") or 0) if shuffle_seed is None else shuffle_seed, None
+            ),
+            sort_in_shards or bool(old.get("sort_in_shards")),
+            sort_by_duration,
+            keep_files_together or bool(old.get("keep_files_together")),
+            Conversion(
+                codec and as_codec(codec),
+                rate,
+                mono or bool(old.get("mono")),
+                slice_with_offset or bool(old.get("slice_with_offset")),
+            ),
+            arguments.whole("dynamic_buckets_num", dynamic_buckets_num) if buckets_num == 1 else 0,
+            shard_manifests,
+            only_manifests,
+        )
+        if write_metadata:
+            folder.write("default_metadata.yaml", layout.metadata(settings, None, num_shards or -1, 0, 0))
+            return Packed([], [], 0, 0.0, {}, False)
+
+        clips = ClipTable(scratch, settings.keep_files_together)
+        gathered = Gathered(dict(rename or {}), {drop} if isinstance(drop, str) else set(drop), clips)
         if _is_paths(source):
             gather_files(source, manifest, storage, gathered)
         else:
             gather_samples(source, columns, stack.enter_context(_staging(folder, dry_run, share)), gathered)
-        clips = gathered.finish(pool, skip_bad, settings.conversion)
-        if only_manifests and (base or any(clip.source.name for clip in clips)):
+        gathered.finish(pool, skip_bad, settings.conversion)
+        if only_manifests and (base or clips.archives):
             raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")
         jobs = _jobs(clips, folder, settings, buckets_num, base, repr(gathered.inputs), gathered.filtered)
         if dry_run:
             for job in jobs:
                 job.check_free()
-        finished = not dry_run and _run(jobs, folder, pool, share)
+        finished = not dry_run and run_jobs(jobs, folder, pool, share)
+        hours = sum(duration for job in jobs for duration in job.clips.durations()) / 3600
+        samples = sum(len(job.clips) for job in jobs)
 
-    kept = [clip for job in jobs for clip in job.clips]
     shards = [urls.join(base.folder, f"audio_{number}.tar") for number in range(base.shards)] if base else []
     shards += [job.folder / shard.name for job in jobs for shard in job.shards if job.manifest == job.new_manifest]
     manifests = [job.folder / job.manifest for job in jobs]
-    hours = sum(clip.duration for clip in kept) / 3600
     return Packed(
-        shards, manifests if buckets_num > 1 else manifests[0], len(kept), hours, dict(gathered.filtered), finished
+        shards, manifests if buckets_num > 1 else manifests[0], samples, hours, dict(gathered.filtered), finished
     )
 
 
@@ -188,7 +194,7 @@ def _staging(folder: Folder, dry_run: bool, share: tuple[int, int]) -> Iterator[
 
 
 def _jobs(
-    clips: list[Clip],
+    table: ClipTable,
     folder: Folder,
     settings: Settings,
     buckets: int,
@@ -198,80 +204,29 @@ def _jobs(
 ) -> list[Job]:
     least, limit = settings.min_duration, settings.max_duration
     limit = limit if limit is None or buckets == 1 else limit + 1e-5  # As in NeMo's converter.
-    long_enough = [clip for clip in clips if least is None or clip.duration >= least]
-    filtered["min_duration"] += len(clips) - len(long_enough)
-    clips = [clip for clip in long_enough if limit is None or clip.duration < limit]
+    usable = ClipRange(table)
+    long_enough = usable.within(least or 0, math.inf)
+    filtered["min_duration"] += len(usable) - len(long_enough)
+    clips = long_enough.within(0, math.inf if limit is None else limit)
     filtered["max_duration"] += len(long_enough) - len(clips)
     filtered += Counter()  # Drops the zeros.
     if not clips:
         raise ConfigError(f"There is no clip to pack (left out: {dict(filtered)}). Check the source and the filters.")
     command = hashlib.sha256(repr([command, settings, buckets]).encode()).hexdigest()
-    _check_same_layout(folder, buckets > 1)
+    check_same_layout(folder, buckets > 1)
     if buckets == 1:
-        shards = plan_shards(clips, settings, base.shards, base.file_ids) if base else plan_shards(clips, settings)
-        return [Job(folder, clips, shards, settings, base, command)]
-    low = min(clip.duration for clip in clips) if least is None else least
-    high = max(clip.duration for clip in clips) if limit in (None, math.inf) else settings.max_duration or 0
+        return [Job(folder, clips, settings, base, command)]
+    low = min(clips.durations()) if least is None else least
+    high = max(clips.durations()) if limit in (None, math.inf) else settings.max_duration or 0
     bounds = [low + (high - low) / buckets * number for number in range(buckets)] + [high + 1e-5]
     jobs = []
     for number in range(1, buckets + 1):
         start, stop = bounds[number - 1 : number + 1]
-        if not (own := [clip for clip in clips if start <= clip.duration < stop]):
+        if not (own := clips.within(start, stop)):
             warnings.warn(f"No clip is from {start:g} to {stop:g} s long, so there is no bucket{number}.", stacklevel=3)
             continue
-        most = len({clip.source for clip in own}) if settings.keep_files_together else len(own)
-        count = settings.num_shards and min(settings.num_shards, most)
+        count = settings.num_shards and min(settings.num_shards, own.groups)
         narrowed = replace(settings, num_shards=count, min_duration=start, max_duration=stop)
         home = Folder(folder / f"bucket{number}", folder.storage)
-        jobs.append(Job(home, own, plan_shards(own, narrowed), narrowed, None, command))
+        jobs.append(Job(home, own, narrowed, None, command))
     return jobs
-
-
-def _check_same_layout(folder: Folder, in_buckets: bool) -> None:
-    if folder.matches("audio_*.tar" if in_buckets else "bucket[0-9]*/*.tar"):
-        raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
-
-
-def _run(jobs: list[Job], folder: Folder, pool: Executor, share: tuple[int, int]) -> bool:
-    """Write this part's shards, and the manifests if all shards are then there. Return whether they are."""
-    if all(job.is_finished for job in jobs):
-        if share[1] == 1:
-            warnings.warn(f"{jobs[0].folder} holds these clips already, so nothing is written.", stacklevel=3)
-        if not claims.claims_in(folder) and not any(job.folder.names(WORK) for job in jobs):
-            return True
-    with claims.claimed(folder, jobs[0].command, repr([job.outcome for job in jobs])) as claim:
-        _check_same_layout(folder, jobs[0].folder is not folder)
-        try:
-            _write(jobs, claim, pool, share)
-        except (ConfigError, ShardError):
-            # Another part may have finished meanwhile, and tidied away this one's claim or the file it was writing.
-            if not all(job.is_finished for job in jobs):
-                raise
-        finished = [job for job in jobs if job.is_finished]
-        for job in finished:
-            job.tidy()
-        if len(finished) == len(jobs):
-            claim.clear()
-    return len(finished) == len(jobs)
-
-
-def _write(jobs: list[Job], claim: claims.Claim, pool: Executor, share: tuple[int, int]) -> None:
-    part, parts = share
-    due = [job for job in jobs if not job.is_finished]
-    for job in due:
-        job.begin()
-    tasks = [job.task(shard, claim) for job in due for shard in job.unwritten() if shard.number % parts == part]
-    try:
-        results = pool.map("Packing", ShardWriter.run, tasks, [len(task.entries) for task in tasks])
-    except BaseException:
-        with contextlib.suppress(ConfigError):
-            claim.confirm()  # Otherwise the files are those of the run that took over.
-            for task in tasks:
-                task.folder.remove_partials(task.name)
-        raise
-    if faults := [fault for own in results for fault in own]:
-        raise ManifestError(listing(faults, "cannot be packed. Mend them, and the same command carries on"))
-    for job in due:
-        claim.confirm()
-        if not job.is_finished and not job.unwritten():
-            job.finish(claim)

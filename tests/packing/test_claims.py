@@ -6,7 +6,8 @@ from helpers import contents, loose, opened, train_tokenizer
 
 import tarred_datasets as td
 from tarred_datasets.packing import claims, layout, text_packer
-from tarred_datasets.packing.job import Job, ShardWriter
+from tarred_datasets.packing.job import Job
+from tarred_datasets.packing.shard_writer import ShardWriter
 from tarred_datasets.storage.writing import Folder
 
 
