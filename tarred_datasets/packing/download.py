@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import filelock
 from rich.progress import Progress
 
 from tarred_datasets import arguments
@@ -21,6 +20,7 @@ from tarred_datasets.errors import ConfigError, ShardError, TarredError
 from tarred_datasets.formats.text_files import read_utf8
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.fetch import locks
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.fetch.retries import background
 from tarred_datasets.storage.patterns import Kind, PathLike, Paths
@@ -120,7 +120,9 @@ def _fetch(remote: Remote, path: Path, digest: str | None, shown: Progress) -> N
     if size < 0 and digest is None:
         warnings.warn(f"The server gives no size for {path.name!r}, so only a checksum could check it.", stacklevel=1)
     lock = path.with_name(f".{path.name}.lock")
-    with filelock.FileLock(lock):
+    with open(lock, "ab") as held, locks.turn(held.fileno()) as is_ours:
+        if not is_ours:
+            raise ShardError(f"{path} is being downloaded by a process that seems suspended. Resume or end that one.")
         if not path.exists():
             for other in path.parent.iterdir():
                 if other != partial and re.fullmatch(rf"\.{re.escape(path.name)}\.\w{{12}}\.partial", other.name):
