@@ -15,6 +15,7 @@ from tarred_datasets.formats.text_files import read_text
 from tarred_datasets.packing.clips import ClipBytes
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.scratch import as_key, from_key
+from tarred_datasets.packing.walking import each_row, portable
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles
@@ -139,18 +140,12 @@ def _from_tars(located: Located, gathered: Gathered) -> None:
     gathered.filtered.update(rows.filtered)
     gathered.faults += located.missing_shards(rows)
     with OpenFiles() as files:
-        for row, line in enumerate(rows.entries().tolist()):
+        for row in each_row(rows):
             try:
                 member = rows.member(row, files)
-                record = gathered.renamed(rows.manifest.portable(line))
-                source = ClipBytes(
-                    member.file,
-                    whole_recording(member.name),
-                    member.start,
-                    member.size,
-                    None,
-                    located.checksum_of(member),
-                )
+                record = gathered.renamed(portable(rows, row))
+                name = whole_recording(member.name)
+                source = ClipBytes(member.file, name, member.start, member.size, None, member.crc)
                 gathered.add(record, f"{member}", source.name, source)
             except (ShardError, ManifestError) as error:
                 gathered.faults.append(str(error))

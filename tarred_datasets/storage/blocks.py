@@ -4,6 +4,7 @@ Each table is an Arrow stream. They are followed by one more that has their plac
 """
 
 import contextlib
+import ctypes
 import mmap
 import struct
 import tempfile
@@ -112,6 +113,12 @@ class BlockFile:
 
     def __getitem__(self, number: int) -> pa.Table:
         return self._table(*self._places[number].tolist())
+
+    def release(self) -> None:
+        """Let what has been read of a local file leave this process's memory. Its tables stay usable."""
+        if isinstance(self._source, Path) and self._mapped is not None:
+            start, size = ctypes.c_void_p(self._mapped.address), ctypes.c_size_t(self._size)
+            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
     def pieces(self) -> Iterator[pa.Buffer]:
         """All of the file. It is read, not mapped, so that a copy takes no memory."""

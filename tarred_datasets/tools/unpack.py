@@ -16,6 +16,7 @@ from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import ConfigError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing.output import json_lines
+from tarred_datasets.packing.walking import each_row, portable
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.progress import progress_bar
 from tarred_datasets.storage.writing import whole_file
@@ -32,17 +33,15 @@ def unpack(located: Located, out: str) -> tuple[int, dict[str, int]]:
     if folder.exists() and any(folder.iterdir()):  # Nor can a link that is there already lead elsewhere.
         raise ConfigError(f"{folder} is not empty. Choose another folder, or empty it first.")
     rows = located.rows()
-    lines = list[Record]()
-    faults = list[str]()
-    faults += located.missing_shards(rows)
+    faults, count = located.missing_shards(rows), 0
     names: dict[tuple[File, int], str] = {}
     taken: dict[str, bool] = {}
-    with OpenFiles() as files, progress_bar("Unpacking", len(rows)) as advance:
-        for row, line in enumerate(rows.entries().tolist()):
+    with OpenFiles() as files, progress_bar("Unpacking", len(rows)) as advance, whole_file(folder / MANIFEST) as lines:
+        for row in each_row(rows):
             try:
                 member = rows.member(row, files)
                 if (key := (member.file, member.start)) not in names:
-                    member.verify(located.checksum_of(member))
+                    member.verify(member.crc)
             except ShardError as error:
                 faults.append(str(error))
                 continue
@@ -51,15 +50,14 @@ def unpack(located: Located, out: str) -> tuple[int, dict[str, int]]:
                 with whole_file(folder / names[key]) as file:
                     file.writelines(member.pieces())
                     files.confirm()
-            record = rows.manifest.portable(line)
+            record = portable(rows, row)
             record.pop("audio_filename", None)
-            lines.append({"duration": None} | record | {"audio_filepath": names[key]})
+            lines.write(json_lines([{"duration": None} | record | {"audio_filepath": names[key]}]))
+            count += 1
             advance(1)
-    with whole_file(folder / MANIFEST) as file:
-        file.write(json_lines(lines))
     if faults:
-        raise ShardError("\n".join([f"{len(lines)} line(s) are unpacked, but not these:", *faults]))
-    return len(lines), dict(Counter(rows.filtered))
+        raise ShardError("\n".join([f"{count} line(s) are unpacked, but not these:", *faults]))
+    return count, dict(Counter(rows.filtered))
 
 
 def safe_path(name: str) -> str:
@@ -96,8 +94,8 @@ def get(located: Located, wanted: str, whole: bool) -> tuple[str, bytes, list[Re
         if len({m.checksum() for m in {(m.file, m.start): m for m in members}.values()}) > 1:
             raise ManifestError(f"{wanted!r} names {members[0]} and {members[-1]}. Give the one shard, or a full name.")
         member = members[0]
-        lines = [rows.manifest.portable(rows.entry(row)) for row in found]
-        member.verify(located.checksum_of(member))
+        lines = [portable(rows, row) for row in found]
+        member.verify(member.crc)
         name = os.path.basename(safe_path(member.name))
         offset, duration = lines[0].get("offset"), lines[0].get("duration") or 0
         is_part = offset is not None and len(lines) == 1
