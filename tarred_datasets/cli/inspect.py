@@ -35,15 +35,15 @@ def inspect(dataset: str, html: str | None, clips: int, as_json: bool, **options
 
     if html and Path(html).exists() and Path(html).suffix.lower() not in (".html", ".htm"):
         raise click.UsageError(f"{html!r} exists, and is not a page.")
-    found = survey(find_dataset(dataset, **options))
-    if as_json:
-        click.echo(json.dumps(found.to_json(), indent=2))
-    else:
-        _print(found.to_json(), list(found.tallies))
-    if html:
-        with whole_file(Path(html)) as file:
-            file.write(page(found, shown(dataset), clips).encode(errors="replace"))
-        line(f"Wrote {html}", err=as_json)
+    with survey(find_dataset(dataset, **options)) as found:
+        if as_json:
+            click.echo(json.dumps(found.to_json(), indent=2))
+        else:
+            _print(found.to_json(), list(found.tallies))
+        if html:
+            with whole_file(Path(html)) as file:
+                file.write(page(found, shown(dataset), clips).encode(errors="replace"))
+            line(f"Wrote {html}", err=as_json)
 
 
 def _print(facts: dict[str, Any], tallies: list[str]) -> None:

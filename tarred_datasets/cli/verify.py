@@ -1,8 +1,11 @@
 """`tarred verify`."""
 
+import contextlib
 import json
 import os
 import re
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,29 +54,42 @@ def verify(
       tarred verify 'data/audio_{0..511}.tar' data/all.json --quick --write-good good.json
     """
     from tarred_datasets.packing.executor import Executor
-    from tarred_datasets.packing.output import json_lines
-    from tarred_datasets.storage.writing import whole_file
+    from tarred_datasets.packing.scratch import Scratch
     from tarred_datasets.tools.verify import verify
 
-    try:
+    with _as_misuse(), Scratch.opened() as scratch:
         located = find_dataset(dataset, [*manifests, *filter(None, [manifest])] or None, storage_options)
         if located.manifests is None and (write_good or labels):
             raise Misuse("--labels and --write-good need a manifest, and none was found. Name it.")
         if write_good and os.path.exists(write_good):
             raise Misuse(f"{write_good!r} exists already. Remove it, or choose another name.")
-        verdict = verify(located, _labels(labels, located.storage), workers=Executor(workers), **options)
-        good = json_lines(verdict.good_lines()) if write_good else b""
-        if write_good:
-            with whole_file(Path(write_good)) as file:
-                file.write(good)
+        allowed = _labels(labels, located.storage)
+        verdict = verify(located, allowed, workers=Executor(workers), scratch=scratch, **options)
+        totals = verdict.totals() | ({"good_lines": _write(verdict.good_lines(), write_good)} if write_good else {})
+        (_print_json if as_json else _print)(totals, verdict.described())
+    click.get_current_context().exit(1 if totals["counts"] else 0)
+
+
+@contextlib.contextmanager
+def _as_misuse() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # As after `| head`, which click ends quietly.
+        raise
     except (TarredError, OSError) as error:
         raise Misuse(error) from None
-    report = verdict.to_json() | ({"good_lines": good.count(b"\n")} if write_good else {})
-    if as_json:
-        click.echo(json.dumps(report, indent=2))
-    else:
-        _print(report)
-    click.get_current_context().exit(1 if verdict.findings else 0)
+
+
+def _write(records: Iterator[dict[str, Any]], path: str) -> int:
+    from tarred_datasets.packing.output import json_lines
+    from tarred_datasets.storage.writing import whole_file
+
+    count = 0
+    with whole_file(Path(path)) as file:
+        for record in records:
+            file.write(json_lines([record]))
+            count += 1
+    return count
 
 
 def _labels(given: str | None, storage: "Storage") -> set[str] | None:
@@ -94,8 +110,16 @@ def _spelled(text: str) -> set[str]:
     return set(text.splitlines()) - {""} if len(text.splitlines()) > 1 else set(text.rstrip("\r\n"))
 
 
-def _print(report: dict[str, Any]) -> None:
-    for finding in report["findings"]:
+def _print_json(report: dict[str, Any], findings: Iterator[dict[str, Any]]) -> None:
+    """One object, whose findings are never all in memory."""
+    click.echo(json.dumps(report, indent=2).removesuffix("\n}") + ',\n  "findings": [', nl=False)
+    for at, finding in enumerate(findings):
+        click.echo(("," if at else "") + "\n" + textwrap.indent(json.dumps(finding, indent=2), "    "), nl=False)
+    click.echo("\n  ]\n}" if report["counts"] else "]\n}")
+
+
+def _print(report: dict[str, Any], findings: Iterator[dict[str, Any]]) -> None:
+    for finding in findings:
         line(f"{finding['kind']}: {finding['message']}")
     lines = "no manifest" if report["lines"] is None else f"{report['lines']:,} lines"
     line(

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tarred_datasets.errors import ShardError
@@ -16,6 +16,7 @@ class Scratch:
     """SQLite unlinks its files as it makes them, so even a kill leaves nothing. A fork must not use it."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
         self.execute, self.executemany = database.execute, database.executemany
         self._tables = itertools.count()
         self._pieces = self.table("piece BLOB")
@@ -43,6 +44,10 @@ class Scratch:
         name = f"t{next(self._tables)}"
         self.execute(f"CREATE TABLE {name} ({columns}) {options}")
         return name
+
+    def define(self, name: str, function: Callable[..., int]) -> None:
+        """Let queries call a function."""
+        self._database.create_function(name, -1, function)
 
     def index(self, table: str, columns: str) -> None:
         self.execute(f"CREATE INDEX {table}_{next(self._tables)} ON {table} ({columns})")

@@ -21,16 +21,7 @@ from tarred_datasets.formats.tar_index import Index, scanned
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member
-
-
-class Finding(NamedTuple):
-    """`line` is an index into the manifest's lines, or -1 for a finding about a shard or a member."""
-
-    kind: str
-    message: str
-    line: int = -1
-    shard: str | None = None
-    member: str | None = None
+from tarred_datasets.tools.findings import Finding
 
 
 class Listed(NamedTuple):

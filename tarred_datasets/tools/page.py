@@ -65,9 +65,8 @@ def page(survey: Survey, title: str, clips: int) -> str:
     if survey.rows is not None and clips:
         # From the shortest to the longest, since the ends are where the surprises are.
         places = np.unique(np.linspace(0, len(survey.lengths) - 1, clips).round().astype(int))
-        chosen = np.argsort(survey.lengths, kind="stable")[places].tolist()
         parts += ["<h2>Clips, from the shortest to the longest</h2>"]
-        parts += [_clip(survey.rows, row, float(survey.lengths[row])) for row in chosen]
+        parts += [_clip(survey.rows, *survey.lengths.ranked(place)) for place in places.tolist()]
     return "\n".join(parts) + "\n"
 
 

@@ -1,9 +1,12 @@
 """The figures of a dataset: speech, text or any samples."""
 
+import contextlib
 import math
+import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,16 +24,24 @@ from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.npy import PICKLE_SUFFIXES, as_tokens, describe_npy
 from tarred_datasets.formats.pickles import unpickle
+from tarred_datasets.packing.walking import pages_of
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.progress import progress_bar
+from tarred_datasets.tools.lengths import Lengths
 
 _BINS = 20
 _PLANNED_ROWS = 100_000
 _TYPICAL_BATCH = 32
+_TALLIED = {
+    "characters": ("text", "normalized_text"),
+    "labels": LABEL_KEYS,
+    "languages": ("lang",),
+    "speakers": ("speaker",),
+}
 
 
 @dataclass
@@ -39,7 +50,7 @@ class Survey:
 
     kind: str
     unit: str
-    lengths: Floats
+    lengths: Lengths
     bounds: Ints
     shard_bytes: list[int]
     filtered: dict[str, int]
@@ -51,29 +62,31 @@ class Survey:
     def cap(self) -> str:
         return "batch_duration" if self.unit == "seconds" else "batch_tokens"
 
-    @property
+    @cached_property
     def budget(self) -> int:
         """A round cap that gives ordinary batches, and that the longest samples fit."""
-        wanted = max(_TYPICAL_BATCH * float(self.lengths.mean()), 2 * float(self.lengths.max()), 1)
+        wanted = max(_TYPICAL_BATCH * self.lengths.mean(), 2 * self.lengths.most, 1)
         step = 10 ** math.floor(math.log10(wanted))
         return int(math.ceil(wanted / step) * step)
 
     def per_shard(self) -> Floats:
-        return np.diff(np.concatenate([[0], np.cumsum(self.lengths)])[self.bounds])
+        return np.diff(self.lengths.totals_before(self.bounds))
 
     def histogram(self) -> list[dict[str, float]]:
-        low, high = float(self.lengths.min()), float(self.lengths.max())
+        low, high = self.lengths.least, self.lengths.most
         rough = max((high - low) / _BINS, 0.01 if self.unit == "seconds" else 1)
         step = next(s for s in 10.0 ** math.floor(math.log10(rough)) * np.array([1, 2, 5, 10]) if s >= rough)
         first = low // step
-        counts = np.bincount((self.lengths // step - low // step).astype(int))
+        counts = np.zeros(int(high // step - first) + 1, int)
+        for _, own in self.lengths.parts():
+            counts += np.bincount((own // step - first).astype(int), minlength=len(counts))
         edges = [round(float((first + at) * step), 6) for at in range(len(counts) + 1)]
         return [{"from": a, "to": b, "count": int(n)} for a, b, n in zip(edges, edges[1:], counts, strict=False)]
 
     def padding(self, budget: float, bucketing: bool) -> float:
         """The padding of a shuffled epoch on one rank, from the planner itself."""
         stride = ceil_div(len(self.lengths), _PLANNED_ROWS)
-        costs = self.lengths[::stride]
+        costs = self.lengths.every(stride)
         cap: dict[str, Any] = {self.cap: budget if self.unit == "seconds" else max(int(budget), 1)}
         planner = Planner(
             Shards(ceil_div(self.bounds.astype(np.int64), stride)),
@@ -90,21 +103,26 @@ class Survey:
         why += f" and {self.padding(self.budget, True):.1%} padding; raise it until the GPU is full"
         found = [{"setting": self.cap, "value": self.budget, "why": why}]
         found.append({"setting": "shuffle", "value": True, "why": "for training"})
-        usual = math.ceil(np.percentile(self.lengths, 99.5))
-        if self.unit == "seconds" and self.lengths.max() > 1.5 * usual:
-            why = f"leaves out the {np.count_nonzero(self.lengths > usual):,} clips that are far longer than the rest"
+        usual = math.ceil(self.lengths.quantile(0.995))
+        if self.unit == "seconds" and self.lengths.most > 1.5 * usual:
+            why = f"leaves out the {self.lengths.count_above(usual):,} clips that are far longer than the rest"
             found.append({"setting": "max_duration", "value": usual, "why": why})
         return found
 
     def to_json(self) -> dict[str, Any]:
-        total = float(self.lengths.sum())
+        lengths, total = self.lengths, self.lengths.total()
         return {
             "kind": self.kind,
             "samples": len(self.lengths),
             **({"hours": total / 3600} if self.unit == "seconds" else {self.unit: int(total)}),
             "filtered": self.filtered,
             "unit": self.unit,
-            "lengths": _spread(self.lengths),
+            "lengths": {
+                "min": lengths.least,
+                "median": lengths.quantile(0.5),
+                "mean": lengths.mean(),
+                "max": lengths.most,
+            },
             "histogram": self.histogram(),
             "shards": len(self.shard_bytes),
             "bytes_on_disk": sum(self.shard_bytes),
@@ -114,51 +132,51 @@ class Survey:
         }
 
 
-def survey(located: Located) -> Survey:
+@contextlib.contextmanager
+def survey(located: Located) -> Iterator[Survey]:
+    with tempfile.TemporaryFile() as file:
+        yield _survey(located, Lengths(file))
+
+
+def _survey(located: Located, lengths: Lengths) -> Survey:
     sizes = [max(shard.size, 0) for shard in located.shards.shards]
     if located.metadata is not None:
-        return _text(located, Metadata(located.metadata, located.storage), sizes)
+        return _text(located, Metadata(located.metadata, located.storage), sizes, lengths)
     rows = None if located.manifests is not None else SampleRows(located.shards, located.storage, strict=False)
     if rows is None or located.has_transcripts():
-        return _speech(located.rows(), sizes)
+        return _speech(located.rows(), sizes, lengths)
     extensions = Counter(own for row in range(len(rows)) for own in rows.line(row)["extensions"])
+    lengths.extend(rows.sizes())
     why = "these samples have no durations; give the Loader a batch_size"
-    return Survey(
-        "samples", "bytes", rows.sizes(), rows.shard_bounds, sizes, rows.filtered, {"extensions": extensions}, why
-    )
+    return Survey("samples", "bytes", lengths, rows.shard_bounds, sizes, rows.filtered, {"extensions": extensions}, why)
 
 
-def _speech(rows: ListedRows, sizes: list[int]) -> Survey:
-    manifest = rows.manifest
-    lines = rows.entries()
-    filtered = dict(rows.filtered)
-    seconds = manifest.numbers("duration")[lines]
-    unknown = np.flatnonzero(~(seconds > 0)).tolist()
-    with OpenFiles() as files, progress_bar("Measuring", len(unknown), bool(unknown)) as advance:
-        for row in unknown:
-            try:
-                seconds[row] = max(probe(rows.member(row, files)).seconds - (rows.line(row).get("offset") or 0), 0)
-            except (DecodeError, ShardError):
-                seconds[row] = 0
-                filtered["unreadable"] = filtered.get("unreadable", 0) + 1
-            files.confirm()
-            advance(1)
-    names = {
-        "characters": ("text", "normalized_text"),
-        "labels": LABEL_KEYS,
-        "languages": ("lang",),
-        "speakers": ("speaker",),
-    }
-    tallies: dict[str, Counter[str]] = {}
-    for name, keys in names.items():
-        for key in [key for key in keys if key in manifest.names][:1]:
-            tally = tallies[name] = Counter()
-            for start in range(0, len(lines), 1 << 16):
-                values = columns.values(manifest.table[key].take(lines[start : start + (1 << 16)]))
-                shown = [label_name(value) for value in values if value is not None]
-                tally.update(_characters("".join(shown)) if name == "characters" else shown)
+def _speech(rows: ListedRows, sizes: list[int], lengths: Lengths) -> Survey:
+    filtered = Counter(rows.filtered)
+    keys = {name: next((key for key in own if key in rows.manifest.names), None) for name, own in _TALLIED.items()}
+    tallies = {name: Counter[str]() for name, key in keys.items() if key}
+    unknown = sum(int((~(rows.kept_listing(page).durations > 0)).sum()) for page, _ in pages_of(rows))
+    with OpenFiles() as files, progress_bar("Measuring", unknown, bool(unknown)) as advance:
+        for page, own in pages_of(rows):
+            seconds = np.array(rows.kept_listing(page).durations, float)
+            for at in np.flatnonzero(~(seconds > 0)).tolist():
+                try:
+                    offset = rows.line(own[at]).get("offset") or 0
+                    seconds[at] = max(probe(rows.member(own[at], files)).seconds - offset, 0)
+                except (DecodeError, ShardError):
+                    seconds[at] = 0
+                    filtered["unreadable"] += 1
+                files.confirm()
+                advance(1)
+            lengths.extend(seconds)
+            table, kept = rows.manifest.pages.table(page), rows.kept.in_page(page)
+            for name in (name for name in tallies if keys[name] in table.column_names):
+                shown = [label_name(one) for one in columns.values(table[keys[name]].take(kept)) if one is not None]
+                tallies[name].update(_characters("".join(shown)) if name == "characters" else shown)
+    if "characters" in tallies:  # Equal counts are then listed by code.
+        tallies["characters"] = Counter(dict(sorted(tallies["characters"].items())))
     bounds = np.append(rows.shard_bounds[:-2], len(rows))  # Lines without a shard count with the last.
-    return Survey("speech", "seconds", seconds, bounds, sizes, filtered, tallies, rows=rows)
+    return Survey("speech", "seconds", lengths, bounds, sizes, dict(filtered), tallies, rows=rows)
 
 
 def _characters(text: str) -> dict[str, int]:
@@ -166,7 +184,7 @@ def _characters(text: str) -> dict[str, int]:
     return {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
 
 
-def _text(located: Located, metadata: Metadata, sizes: list[int]) -> Survey:
+def _text(located: Located, metadata: Metadata, sizes: list[int], lengths: Lengths) -> Survey:
     fixed = None
     sides = 1
     if metadata.kind:
@@ -174,18 +192,18 @@ def _text(located: Located, metadata: Metadata, sizes: list[int]) -> Survey:
         sides = 2 if metadata.kind == "translation" else 1
         members = store.members
         counts = store.counts // sides
-        lengths = store.lengths().reshape(-1, sides).sum(axis=1)
+        lengths.extend(store.lengths().reshape(-1, sides).sum(axis=1))
         kind = metadata.kind
     else:
         members = Members(located.shards, (".npy", *PICKLE_SUFFIXES), located.storage, strict=True)
         with progress_bar("Reading", len(members)) as advance:
-            lengths = np.array(members.each(lambda n, files: advance(1) or _tokens(members, n, files)))
+            lengths.extend(np.array(members.each(lambda n, files: advance(1) or _tokens(members, n, files))))
         counts = np.ones(len(members), int)
         batched = "num_batches" in metadata.content
         kind = "pickled batches" if batched else "token chunks"
         fixed = "each sample is a batch, so give the Loader no cap" if batched else "windows need only a batch_size"
     bounds = MemberRows(members, counts).shard_bounds
-    return Survey(kind, "tokens", lengths.astype(float), bounds, sizes, members.filtered, fixed=fixed)
+    return Survey(kind, "tokens", lengths, bounds, sizes, members.filtered, fixed=fixed)
 
 
 def _tokens(members: Members, number: int, files: OpenFiles) -> int:

@@ -171,3 +171,18 @@ def test_a_folder_that_is_not_whole_is_not_clean(tmp_path):
     text = shutil.copytree(ROOT / "tests/fixtures/text_v1", tmp_path / "text")
     (text / "tokens_0.tar").rename(text / "other.tar")
     assert verify(text) == {("incomplete", "")}
+
+
+@pytest.mark.parametrize("shard_ids", [True, False])
+def test_findings_keep_their_order_and_lines_though_the_manifest_mixes_its_shards(tmp_path, shard_ids):
+    data = corpus(tmp_path, [2, 1, 2], shard_ids=shard_ids)
+    first, second, _, fourth, fifth = data.lines
+    lines = [fifth | {"duration": 9}, first, {"duration": 1}, fourth, second | {"duration": 9}, fourth, first]
+    write_lines(data.manifest, lines)
+    report = json.loads(command("verify", tmp_path, "--json", "--workers", 2, "--write-good", tmp_path / "good").stdout)
+    assert [(found["kind"], found["line"]) for found in report["findings"]] == [
+        *(("bad_line", None), ("duration", 5), ("unlisted_member", None), ("duration", 1)),
+        *(("duplicate", 7), ("duplicate", 6)),
+    ]
+    assert report["findings"][-1]["message"].endswith(f"repeats the clip of {data.manifest}, line 4.")
+    assert (read_lines(tmp_path / "good"), report["good_lines"]) == ([first, fourth], 2)
