@@ -29,7 +29,7 @@ from tarred_datasets.plan.versions import newest_planner
 
 CollateFn = Callable[..., Any]
 
-_COLUMN_DIGITS = 12  # 48 bits make a chance match negligible, and keep a state with many columns small.
+COLUMN_DIGITS = 12  # 48 bits make a chance match negligible, and keep a state with many columns small.
 
 
 class Dataset(IterableDataset[Any], ABC):
@@ -141,12 +141,12 @@ class Dataset(IterableDataset[Any], ABC):
         names = list(filter(self._depends_on, self._further_columns()))
         for name in names:
             if name not in self._column_digests:
-                self._column_digests[name] = _digest(self._describe_column(name))[:_COLUMN_DIGITS]
+                self._column_digests[name] = digest_of(self._describe_column(name))[:COLUMN_DIGITS]
         return Identity(self._digest, {name: self._column_digests[name] for name in names})
 
-    def _difference_from(self, stored: Identity) -> str | None:
+    def _difference_from(self, stored: Identity, now: Identity | None = None) -> str | None:
         """What was otherwise when a state was saved. A column that is new, or no longer used, says nothing."""
-        now = self._state_identity()
+        now = now or self._state_identity()
         if stored.rows != now.rows:
             return f"other samples (their digest is {stored.rows}, and this dataset's {now.rows})"
         used = filter(self._depends_on, stored.columns)
@@ -156,8 +156,8 @@ class Dataset(IterableDataset[Any], ABC):
 
     @cached_property
     def _digest(self) -> str:
-        return _digest(self._describe())
+        return digest_of(self._describe())
 
 
-def _digest(described: object) -> str:
+def digest_of(described: object) -> str:
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]

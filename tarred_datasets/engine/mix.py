@@ -1,51 +1,67 @@
 """Several datasets as one, in chosen proportions."""
 
+import itertools
 import warnings
-from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tarred_datasets import arguments
 from tarred_datasets.engine.catalog_dataset import CatalogDataset
-from tarred_datasets.engine.collation.padding import is_direct
+from tarred_datasets.engine.collating import Collating
 from tarred_datasets.engine.costs import Cost
 from tarred_datasets.engine.dataset import CollateFn, Dataset
+from tarred_datasets.engine.reading.source_costs import SourceCosts
 from tarred_datasets.engine.reading.sources import Sources
 from tarred_datasets.engine.traits import Traits
-from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.engine.weights import UNITS, Weights, checked_repeats, checked_schedule, checked_weights
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.plan.course.recipe import UNLIMITED, Recipe, Stint
+from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.mixing import Mixture, apportion
-from tarred_datasets.plan.sampling import Sampled
+
+T = TypeVar("T")
+
+_MANY_REPEATS = 10
 
 
 class Mix(Dataset):
     """Each epoch takes a fixed number of samples from each dataset, going on where the epoch before stopped.
 
-    `datasets` is a list, or a dict by name. Give at most one of `weights`, `temperature` (shares follow
+    `datasets` is a list, or a dict by name. Give at most one of `weights`, `schedule`, `temperature` (shares follow
     size ** (1 / temperature)) and `round_robin`; with none, shares follow size. `by` says whether shares and sizes are
-    in "samples" or "hours". `epoch_size` counts samples over all ranks. `shares` has each dataset's samples per epoch.
+    in "samples", "hours" or "tokens". `schedule` maps the amount consumed, in that unit, to the weights from there on.
+    A source that has been read `max_repeats` times over passes its share to the others. `epoch_size` counts samples
+    over all ranks, and `shares` has each dataset's samples in the first epoch.
+
+        mix = td.Mix({"web": web, "code": code}, by="tokens", schedule={0: [7, 3], 900e9: [3, 7]})
     """
 
     def __init__(
         self,
         datasets: Iterable[Dataset] | Mapping[str, Dataset],
-        weights: Iterable[float] | Mapping[str, float] | None = None,
+        weights: Weights | None = None,
         *,
         temperature: float | None = None,
         round_robin: bool = False,
         by: str = "samples",
+        schedule: Mapping[float, Weights] | None = None,
+        max_repeats: float | Mapping[str, float] | None = None,
         epoch_size: int | None = None,
         seed: int | None = None,
     ) -> None:
         named = _named(datasets)
         self._names, self.datasets = list(named), list(named.values())
-        if sum([weights is not None, temperature is not None, bool(round_robin)]) > 1:
-            raise ValueError("Give at most one of weights, temperature and round_robin")
-        if arguments.one_of("by", by, ("samples", "hours")) == "hours" and round_robin:
-            raise ValueError('round_robin takes samples in turn; for equal hours, give equal weights with by="hours"')
-        if any(isinstance(dataset._population(), Sampled) for dataset in self.datasets):
+        self._is_named: bool = isinstance(datasets, Mapping) and all(mix._is_named for mix in self._inner_mixes())
+        if sum([weights is not None, temperature is not None, bool(round_robin), schedule is not None]) > 1:
+            raise ValueError("Give at most one of weights, temperature and round_robin, or else a schedule")
+        if arguments.one_of("by", by, UNITS) != "samples" and round_robin:
+            raise ValueError(f'round_robin takes samples in turn; for equal {by}, give equal weights with by="{by}"')
+        if any(isinstance(dataset, CatalogDataset) and dataset._is_sampled for dataset in self.datasets):
             raise ValueError("A Mix does its own sampling, so give it datasets without resampled, choose or resample")
+        if any(len(mix._stints) > 1 for mix in self._inner_mixes()):
+            raise ValueError("A Mix with a schedule cannot be part of another. Give the schedule to the outer Mix.")
         first = self.datasets[0]
         super().__init__(
             max(dataset.shuffle_n for dataset in self.datasets),
@@ -55,30 +71,22 @@ class Mix(Dataset):
         _require_same("shard_strategy, global_rank and world_size", map(_ranks, self.datasets))
         self.engine_traits = _shared_traits(self._leaves())
 
-        lengths = np.array([len(dataset) for dataset in self.datasets])
-        unit = np.array([_mean_duration(dataset) if by == "hours" else 1 for dataset in self.datasets])
-        if weights is not None:
-            shares = _checked(weights, self._names) / unit
-        elif temperature is not None:
-            sizes = lengths * unit
-            shares = (sizes / sizes.max()) ** (1 / arguments.positive("temperature", temperature)) / unit
-        else:
-            shares = np.ones(len(lengths)) if round_robin else lengths
-        size = int(lengths.sum()) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
-        self._weights: list[float] = shares.tolist()
+        self._by = by
         self._round_robin = round_robin
-        self.shares = apportion(size, self._weights)
-        # In an epoch that is large enough, every source with a weight above zero has a share.
-        wanted = zip(self._leaf_shares(1 << 62), self._leaf_shares(size), strict=True)
-        if unused := [number for number, (ever, now) in enumerate(wanted) if ever and not now]:
-            warnings.warn(
-                f"The shares of source(s) {unused} round to no sample in an epoch of {size}, so they are never used. "
-                "Raise epoch_size or their weights.",
-                stacklevel=2,
-            )
+        self._repeats = checked_repeats(max_repeats, self._names)
+        cost, costs = UNITS[by].cost, SourceCosts(self._sources())
+        self._leaf_means = [1.0 if cost is None else _mean(costs, cost, at) for at in range(len(self._leaves()))]
+        lengths = np.array([len(dataset) for dataset in self.datasets])
+        self._stints: list[Stint] = self._stints_of(weights, schedule, temperature, lengths)
+        self._size = int(lengths.sum()) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
+        first_epoch = self._recipe().first_epoch()
+        if epoch_size is None:
+            self._size = sum(first_epoch)  # Less than all lengths only if max_repeats leaves no more.
+        self.shares = [sum(own) for own in self._by_dataset(first_epoch)]
+        self._warn_of(first_epoch)
 
     def __len__(self) -> int:
-        return sum(self.shares)
+        return self._size
 
     def get(self, key: str) -> Any:
         """The sample with this key, which starts with its source's name and a slash."""
@@ -96,12 +104,77 @@ class Mix(Dataset):
             leaves += dataset._leaves() if isinstance(dataset, Mix) else [dataset]
         return leaves
 
-    def _leaf_shares(self, size: int) -> list[int]:
-        """How many of `size` samples each leaf gives."""
+    def _inner_mixes(self) -> list["Mix"]:
+        return [dataset for dataset in self.datasets if isinstance(dataset, Mix)]
+
+    def _by_dataset(self, of_leaves: Iterable[T]) -> list[list[T]]:
+        """A value for each leaf, as a list for each of `datasets`."""
+        values = iter(of_leaves)
+        counts = (len(dataset._leaves()) if isinstance(dataset, Mix) else 1 for dataset in self.datasets)
+        return [list(itertools.islice(values, count)) for count in counts]
+
+    def _leaf_shares(self, size: int, weights: Sequence[float] | None = None) -> list[int]:
+        """How many of `size` samples each leaf gives, under these weights or else the first."""
         shares = []
-        for dataset, count in zip(self.datasets, apportion(size, self._weights), strict=True):
+        for dataset, count in zip(self.datasets, apportion(size, weights or self._stints[0].weights), strict=True):
             shares += dataset._leaf_shares(count) if isinstance(dataset, Mix) else [count]
         return shares
+
+    def _leaf_repeats(self) -> list[float]:
+        """How many times over each leaf may be read."""
+        repeats = []
+        for dataset, own in zip(self.datasets, self._repeats, strict=True):
+            repeats += [min(own, inner) for inner in dataset._leaf_repeats()] if isinstance(dataset, Mix) else [own]
+        return repeats
+
+    def _stints_of(
+        self,
+        weights: Weights | None,
+        schedule: Mapping[float, Weights] | None,
+        temperature: float | None,
+        lengths: Ints,
+    ) -> list[Stint]:
+        """The weights of `datasets` in samples, with the amounts from which they hold."""
+        leaf_means = zip(self.datasets, self._by_dataset(self._leaf_means), strict=True)
+        unit = np.array([_mean_of(dataset, means) for dataset, means in leaf_means])
+        if schedule is not None:
+            return [Stint(start, (own / unit).tolist()) for start, own in checked_schedule(schedule, self._names)]
+        if weights is not None:
+            shares = checked_weights(weights, self._names) / unit
+        elif temperature is not None:
+            sizes = lengths * unit
+            shares = (sizes / sizes.max()) ** (1 / arguments.positive("temperature", temperature)) / unit
+        else:
+            shares = np.ones(len(lengths)) if self._round_robin else lengths
+        return [Stint(0, shares.tolist())]
+
+    def _recipe(self) -> Recipe:
+        limits = zip(self._leaves(), self._leaf_repeats(), strict=True)
+        return Recipe(
+            self._leaf_shares(self._size),
+            # In an epoch that is large enough, the shares are the weights.
+            [Stint(start, self._leaf_shares(UNLIMITED, weights)) for start, weights in self._stints],
+            [mean / UNITS[self._by].size for mean in self._leaf_means],
+            [int(min(leaf._size * repeats, UNLIMITED)) for leaf, repeats in limits],
+            self._round_robin,
+        )
+
+    def _warn_of(self, first_epoch: list[int]) -> None:
+        recipe, names = self._recipe(), [source.name for source in self._sources().sources]
+        wanted = zip(recipe.stints[0].weights, recipe.shares, strict=True)
+        if unused := [number for number, (ever, now) in enumerate(wanted) if ever and not now]:
+            warnings.warn(
+                f"The shares of source(s) {unused} round to no sample in an epoch of {self._size}, so they are never "
+                "used. Raise epoch_size or their weights.",
+                stacklevel=3,
+            )
+        laps = {name: count / leaf._size for name, count, leaf in zip(names, first_epoch, self._leaves(), strict=True)}
+        if often := [f"{name!r} {own:,.1f} times" for name, own in laps.items() if own > _MANY_REPEATS]:
+            warnings.warn(
+                f"An epoch of this Mix repeats {', '.join(often[:5])}{' and others' * (len(often) > 5)}, which a model "
+                "may learn by heart. Lower their weights or epoch_size, or set max_repeats.",
+                stacklevel=3,
+            )
 
     def _sources(self) -> Sources:
         return Sources(
@@ -113,11 +186,19 @@ class Mix(Dataset):
         )
 
     def _population(self) -> Mixture:
+        if self._recipe().changes:
+            raise ConfigError(
+                "A Mix with a schedule or max_repeats cannot be iterated directly. Give it to a td.Loader."
+            )
         return Mixture([leaf._shards() for leaf in self._leaves()], self._leaf_shares(len(self)), self._round_robin)
 
     def _describe(self) -> object:
-        digests = [leaf._digest for leaf in self._leaves()]
-        return [self._round_robin, list(zip(digests, self._leaf_shares(len(self)), strict=True))]
+        return self._describe_with([leaf._digest for leaf in self._leaves()])
+
+    def _describe_with(self, digests: list[str]) -> object:
+        recipe = self._recipe()
+        changes = [recipe.stints, recipe.units, recipe.most] if recipe.changes else []
+        return [self._round_robin, list(zip(digests, recipe.shares, strict=True)), *changes]
 
     def _further_columns(self) -> list[str]:
         return sorted({name for leaf in self._leaves() for name in leaf._further_columns()})
@@ -133,7 +214,7 @@ class Mix(Dataset):
         """This is asked only when it is needed, since a Loader's own `collate_fn` settles any difference."""
         own = [dataset._chosen_collate_fn() for dataset in self.datasets]
         used = [
-            _Collating.of(function, _first_leaf(dataset)) for function, dataset in zip(own, self.datasets, strict=True)
+            Collating.of(function, _first_leaf(dataset)) for function, dataset in zip(own, self.datasets, strict=True)
         ]
         for name, collating in zip(self._names, used, strict=True):
             if collating != used[0]:
@@ -142,29 +223,6 @@ class Mix(Dataset):
                     f"uses {collating}. Give them the same, or give the Loader a collate_fn."
                 )
         return own[0]
-
-
-class _Collating(NamedTuple):
-    """How a dataset collates, apart from which dataset the function is bound to."""
-
-    code: object
-    settings: tuple[object, ...]
-
-    @classmethod
-    def of(cls, function: Any, leaf: CatalogDataset) -> "_Collating":
-        """`function` is None for the leaf's `collate`."""
-        if function is None:
-            return cls(getattr(leaf.collate, "__func__", leaf.collate), ())
-        if isinstance(function, partial):
-            inner = cls.of(function.func, leaf)
-            return cls(inner.code, (*inner.settings, *function.args, *sorted(function.keywords.items())))
-        if getattr(function, "__func__", None) is Dataset.collate_fn:  # It only passes the batch on.
-            function = function.__self__._collate_fn
-        settings = leaf.engine_traits.collation_settings if is_direct(function) else ()
-        return cls(getattr(function, "__func__", function), settings)
-
-    def __str__(self) -> str:
-        return f"{getattr(self.code, '__qualname__', self.code)}{self.settings or ''}"
 
 
 def _named(datasets: object) -> dict[str, Dataset]:
@@ -213,19 +271,13 @@ def _require_same(what: str, values: Iterable[object]) -> None:
         raise ValueError(f"The datasets of a Mix must have the same {what}, got {distinct[0]} and {distinct[1]}")
 
 
-def _mean_duration(dataset: Dataset) -> float:
-    if isinstance(dataset, Mix):
-        shares = zip(dataset._leaves(), dataset._leaf_shares(len(dataset)), strict=True)
-        return sum(_mean_duration(leaf) * count for leaf, count in shares) / len(dataset)
-    return arguments.positive("a dataset's mean duration", dataset._sources().cost(Cost.SECONDS.value).mean())
+def _mean(costs: SourceCosts, name: str, source: int) -> float:
+    what = "duration" if name == Cost.SECONDS else "number of tokens"
+    return arguments.positive(f"a dataset's mean {what}", costs.mean(name, source))
 
 
-def _checked(given: Iterable[float] | Mapping[str, float], names: list[str]) -> Floats:
-    if isinstance(given, Mapping) and set(given) != set(names):
-        raise ValueError(f"weights must have one number for each of {names}, got {given!r}")
-    weights = [given[name] for name in names] if isinstance(given, Mapping) else list(given)
-    if len(weights) != len(names) or not any(weights):
-        raise ValueError(
-            f"weights must have one number for each of the {len(names)} datasets, not all 0, got {weights!r}"
-        )
-    return np.array([weight and arguments.positive("each weight that is not 0", weight) for weight in weights], float)
+def _mean_of(dataset: Dataset, leaf_means: list[float]) -> float:
+    if not isinstance(dataset, Mix):
+        return leaf_means[0]
+    shares = zip(leaf_means, dataset._leaf_shares(len(dataset)), strict=True)
+    return sum(mean * count for mean, count in shares) / len(dataset)

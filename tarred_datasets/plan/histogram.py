@@ -1,7 +1,7 @@
 """How many rows of each shard have about which cost. This is all that large plans know of a shard before they read it.
 
-Costs are rounded up to one fixed grid, which has 32 even steps from each power of two to the next. So 8.3 counts as 8.5,
-whole numbers up to 64 stay as they are, and no cost grows by more than 1/32. Stored states and indexes depend on it.
+Costs are rounded up to one fixed grid, which has 32 even steps from each power of two to the next. So 8.3 counts as
+8.5, whole numbers up to 64 stay as they are, and no cost grows by more than 1/32. States and indexes depend on it.
 """
 
 from dataclasses import dataclass

@@ -1,6 +1,6 @@
 """One rank's steps through an epoch, or through what is left of it after a resume."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,10 +9,11 @@ import numpy as np
 
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.batches import Batches
-from tarred_datasets.plan.deal import Deal
+from tarred_datasets.plan.deal import REPEAT, Deal
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.uses import uses_before, uses_in
 
 
 class Phase(NamedTuple):
@@ -27,8 +28,31 @@ class Phase(NamedTuple):
     ranks: int = 0
 
 
+class Seat(NamedTuple):
+    """A rank under a set-up. It takes the streams rank, rank + world_size, ... in turn.
+
+    Under `replicate` it has a plan of its own instead, which its salt sets apart and which it shares with no other.
+    """
+
+    setup: Setup
+    rank: int
+    world_size: int
+
+    @property
+    def salt(self) -> int:
+        return self.rank if self.setup.replicate else 0
+
+    @property
+    def sharing_ranks(self) -> int:
+        return 1 if self.setup.replicate else self.world_size
+
+    @property
+    def streams(self) -> range:
+        return range(0 if self.setup.replicate else self.rank, self.setup.streams, self.sharing_ranks)
+
+
 class Schedule:
-    """The batches of `rank`, which takes the streams rank, rank + world_size, ... in turn.
+    """The batches of one rank.
 
     `history` is what the epoch has already delivered. If it ends in this set-up, that plan goes on where it stopped;
     otherwise its plans are replayed and the draws that are left get a new one.
@@ -37,16 +61,11 @@ class Schedule:
     def __init__(self, planner: Planner, epoch: int, history: Sequence[Phase], rank: int, world_size: int) -> None:
         self.planner = planner
         self.setup = planner.setup
-        self.epoch = epoch
+        self.epoch = self.sample_epoch = epoch
         self._world_size = world_size
-        if self.setup.replicate:  # Each rank has a plan of its own, which it shares with no other.
-            self.salt = rank
-            self._sharing_ranks = 1
-            self._stream_numbers = range(self.setup.streams)
-        else:
-            self.salt = 0
-            self._sharing_ranks = world_size
-            self._stream_numbers = range(rank, self.setup.streams, world_size)
+        seat = Seat(self.setup, rank, world_size)
+        self.salt, self._sharing_ranks, self._stream_numbers = seat.salt, seat.sharing_ranks, seat.streams
+        self._formed: dict[int, Batches] = {}
         self._earlier = list(history)  # The phases before this one.
         self._done = 0  # The batches of this phase that each rank has delivered already.
         if history and self._can_continue(history[-1]):
@@ -59,12 +78,12 @@ class Schedule:
             steps = sum(map(self.planner.stream_steps, self._stream_numbers))
         return max(steps - self._done, 0)
 
-    def batches(self) -> Batches:
-        """All the batches that are still to come, in order."""
-        steps = map(self.__getitem__, range(len(self)))
-        batches = [draws for _, draws in steps]
-        sizes = np.array([len(draws) for draws in batches], int)
-        return Batches.of(np.concatenate([np.empty(0, np.int64), *batches]), sizes)
+    def windows(self) -> Iterator[range]:
+        """The indices in parts that are planned together, which here is all of them."""
+        yield range(len(self))
+
+    def notices(self) -> dict[str, str]:
+        return self.planner.notices()
 
     @property
     def drops(self) -> int:
@@ -74,14 +93,41 @@ class Schedule:
     def __getitem__(self, index: int) -> tuple[int, Ints]:
         """The step's number within the epoch's plan, and its draws."""
         step, turn = divmod(self._done + index, len(self._stream_numbers))
-        earlier_steps = sum(ceil_div(phase.delivered, phase.setup.streams) for phase in self._earlier)
-        return earlier_steps + step, self._streams[turn][step]
+        return _steps_of(self._earlier) + step, self._streams[turn][step]
 
     def history(self, taken: int) -> list[Phase]:
         """The epoch so far, once `taken` of these steps are delivered."""
         delivered = (self._done + taken) * self._sharing_ranks
         ranks = self._world_size if self._is_uneven else 0
         return [*self._earlier, Phase(self.setup, delivered, ranks)] if delivered else self._earlier
+
+    def steps_before(self, taken: int) -> int:
+        return _steps_of(self.history(taken))
+
+    def uses(self, taken: int) -> Ints:
+        """How often the run has used each row, over all ranks, once `taken` of these steps are delivered."""
+        planner = self.planner.under(self._earlier[0].setup if self._earlier else self.setup)
+        if not self.history(taken):
+            return uses_before(planner, self.epoch)
+        return uses_before(planner, self.epoch + 1) - uses_in(self.draws_left(taken), planner.population.rows)
+
+    def draws_left(self, taken: int) -> Ints:
+        """The epoch's draws that no rank has had by then."""
+        delivered = (self._done + taken) * self._sharing_ranks
+        return _undelivered(self._deal, Phase(self.setup, delivered), self._stream)
+
+    @property
+    def surplus(self) -> int:
+        """The repeats of this phase over all streams, or less than 0 for the draws that it drops."""
+        deal = self._deal
+        return surplus(len(deal.order), deal.steps, deal.batcher.size, self.setup)
+
+    def surplus_draws(self) -> Ints:
+        """Those repeats, or those drops."""
+        if self.surplus < 0:
+            return _undelivered(self._deal, Phase(self.setup, self._deal.steps * self.setup.streams), self._stream)
+        draws = np.concatenate([self._stream(number).draws for number in range(self.setup.streams)])
+        return draws[draws // self.planner.population.rows >= REPEAT]
 
     @property
     def _is_uneven(self) -> bool:
@@ -96,7 +142,12 @@ class Schedule:
 
     @cached_property
     def _streams(self) -> list[Batches]:
-        return [self._deal.stream(number) for number in self._stream_numbers]
+        return list(map(self._stream, self._stream_numbers))
+
+    def _stream(self, number: int) -> Batches:
+        if number not in self._formed:
+            self._formed[number] = self._deal.stream(number)
+        return self._formed[number]
 
     @cached_property
     def _deal(self) -> Deal:
@@ -110,7 +161,8 @@ class Schedule:
         for number, (ended, setup) in enumerate(zip(self._earlier, setups[1:], strict=True), 1):
             planner = self.planner.under(setup)
             for salt, deal in deals.items():
-                deals[salt] = planner.rest(_undelivered(deal, ended), derive(setup.seed, self.epoch, salt, number))
+                left = _undelivered(deal, ended, deal.stream)
+                deals[salt] = planner.rest(left, derive(setup.seed, self.epoch, salt, number))
             # A rank that joined later had no say, and replays this phase at its own length.
             present = {salt: deal for salt, deal in deals.items() if salt < worlds[number] or not self._is_uneven}
             # Ranks that may drop draws come down to the shortest. Otherwise all go up to the longest.
@@ -120,7 +172,25 @@ class Schedule:
         return deals[self.salt]
 
 
-def _undelivered(deal: Deal, phase: Phase) -> Ints:
+def gathered(steps: Iterable[tuple[int, Ints]]) -> Batches:
+    """Some steps of a schedule as one."""
+    batches = [draws for _, draws in steps]
+    sizes = np.array([len(draws) for draws in batches], int)
+    return Batches.of(np.concatenate([np.empty(0, np.int64), *batches]), sizes)
+
+
+def surplus(draws: int, steps: int, size: int | None, setup: Setup) -> int:
+    """How many more than `draws` the streams deliver in so many steps, with batches of `size` if that is uniform."""
+    batches = steps * setup.streams
+    delivered = min(draws, batches * size) if size else draws
+    return max(delivered, batches if setup.equal_steps else 0) - draws
+
+
+def _steps_of(history: Sequence[Phase]) -> int:
+    return sum(ceil_div(phase.delivered, phase.setup.streams) for phase in history)
+
+
+def _undelivered(deal: Deal, phase: Phase, stream_of: Callable[[int], Batches]) -> Ints:
     """The deal's order without the draws that the phase delivered.
 
     Batches go out step by step, so 7 over 3 streams are three of the first stream's and two of each other's.
@@ -129,7 +199,7 @@ def _undelivered(deal: Deal, phase: Phase) -> Ints:
     delivered = [deal.order[:0]]
     # Any further stream has delivered nothing, or has nothing but repeats.
     for number in range(min(phase.setup.streams, phase.delivered, len(deal.order))):
-        stream = deal.stream(number)
+        stream = stream_of(number)
         steps = whole_steps + 1 if number < streams_ahead else whole_steps
         end = stream.bounds[min(steps, len(stream))]
         delivered.append(stream.draws[:end])

@@ -13,17 +13,19 @@ import numpy as np
 
 from tarred_datasets import arguments
 from tarred_datasets.errors import StateError
+from tarred_datasets.plan.course.stored import Places
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Phase
 from tarred_datasets.plan.setup import MOST_STREAMS, setup_changes, setup_from
 from tarred_datasets.plan.versions import PLANNERS, version_of
 
-VERSION = 2
+VERSION = 3
 
 # What brings a state of each version up to this one.
 _UPGRADES: dict[int, Callable[[Mapping[str, Any]], Mapping[str, Any]]] = {
     1: lambda stored: {**stored, "columns": {}},
+    2: lambda stored: stored,
     VERSION: lambda stored: stored,
 }
 
@@ -36,13 +38,24 @@ class Identity(NamedTuple):
 
 
 class State(NamedTuple):
-    """`costs` has a checksum of each cost that the history's plans used."""
+    """`costs` has a checksum of each cost that the plans used.
+
+    `surplus` has each source's repeats less its drops in earlier epochs. With `places`, a run can go on under other
+    weights, and where those have a `course` it goes on from them in any case, and `history` is empty.
+    """
 
     epoch: int
     history: Sequence[Phase]
     planner: type[Planner]
     data: Identity
     costs: Mapping[str, int]
+    surplus: Sequence[int] = ()
+    places: Places | None = None
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether any batch of the epoch has been delivered."""
+        return self.places.is_begun if self.places else bool(self.history)
 
     def to_dict(self) -> dict[str, Any]:
         phases, before = [], None
@@ -58,6 +71,8 @@ class State(NamedTuple):
             "costs": dict(self.costs),
             "epoch": self.epoch,
             "segments": phases,
+            **({"surplus": list(self.surplus)} if any(self.surplus) else {}),
+            **({"places": self.places.to_json()} if self.places else {}),
         }
 
     @classmethod
@@ -78,8 +93,10 @@ class State(NamedTuple):
                 arguments.whole("epoch", stored["epoch"]),
                 Identity(str(stored["data"]), {**stored["columns"]}),
             )
-            return cls(epoch, history, PLANNERS[stored["planner"]], data, dict(stored["costs"]))
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
+            surplus = [arguments.whole("surplus", count, None) for count in stored.get("surplus", ())]
+            places = Places.from_json(stored["places"]) if "places" in stored else None
+            return cls(epoch, history, PLANNERS[stored["planner"]], data, dict(stored["costs"]), surplus, places)
+        except (LookupError, TypeError, ValueError, OverflowError, AttributeError) as error:
             raise StateError(
                 f"This is not a state of this package ({type(error).__name__}: {error}). "
                 "Pass what state_dict() returned, unchanged."

@@ -8,6 +8,7 @@ from tarred_datasets.config.document import Document
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.loader.loader import Loader
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.plan.state import State
 
 try:
     from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
@@ -40,7 +41,7 @@ class ResumeCallback(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Stopped by max_steps or should_stop, Lightning counts the unfinished epoch as done.
         loader = self._loader
-        if loader is None or loader.epoch >= trainer.current_epoch or not loader.state_dict()["segments"]:
+        if loader is None or loader.epoch >= trainer.current_epoch or not State.from_dict(loader.state_dict()).is_begun:
             return
         if len(loader) - loader.steps_left < trainer.num_training_batches:
             begun, done = loader.epoch + 1, loader.epoch
@@ -58,7 +59,13 @@ class ResumeCallback(Callback):
             raise ConfigError(f"ResumeCallback needs one td.Loader to train on, got {type(loader).__name__}.")
         self._loader = loader
         if self._restored:
+            counted = len(loader)
             loader.load_state_dict(self._restored, self._strict)
+            # A Mix whose weights have changed may have another length than it had before it knew its places.
+            if trainer.fit_loop.max_batches == counted:
+                trainer.fit_loop.max_batches = len(loader)
+            if trainer.val_check_batch == counted:
+                trainer.val_check_batch = len(loader)
             self._restored = loader.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -136,7 +136,7 @@ def _salt_and_stream(planner: Planner, rank: int) -> tuple[int, int]:
 
 def _prefetching(sources: Sources, draws: Ints, worker: int) -> AbstractContextManager[Callable[[int], None]]:
     """The first worker fetches for all, since they take the draws in turn."""
-    return contextlib.nullcontext(lambda place: None) if worker else prefetching(sources, lambda: draws)
+    return contextlib.nullcontext(lambda place: None) if worker else prefetching(sources, [draws])
 
 
 def _worker() -> list[int]:

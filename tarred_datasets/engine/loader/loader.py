@@ -26,12 +26,12 @@ from tarred_datasets.engine.loader.workers import Workers
 from tarred_datasets.engine.reading.prefetch import prefetching
 from tarred_datasets.engine.reading.reader import Reader, Task
 from tarred_datasets.engine.reading.stats import Report, Skipped, Stats, Stopwatch
-from tarred_datasets.errors import ConfigError, StateError, TarredError
-from tarred_datasets.plan.planner import Planner
-from tarred_datasets.plan.schedule import Phase, Schedule
+from tarred_datasets.engine.timeline.base import Consumed, Steps, Timeline
+from tarred_datasets.engine.timeline.resuming import new_timeline, resumed_timeline
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.plan.schedule import Seat, gathered
 from tarred_datasets.plan.setup import Setup
-from tarred_datasets.plan.state import State, checksum
-from tarred_datasets.plan.versions import newest_planner
+from tarred_datasets.plan.state import State
 
 _passes: "weakref.WeakSet[Generator[Any, None, None]]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_passes.clear)
@@ -68,6 +68,7 @@ class Loader:
         drop_last: bool = False,
         equal_steps: bool = True,
         costliest_first: bool = False,
+        steps: int | None = None,
         order_ranks: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -103,6 +104,7 @@ class Loader:
             costliest_first=costliest_first,
         )
         self._setup = replace(setup, bucketing=not setup.by_count if bucketing is None else bucketing)
+        self._steps = None if steps is None else arguments.whole("steps", steps, 1)
         self._order_ranks = order_ranks
         if order_ranks and setup.replicate:
             raise ValueError('order_ranks shares the data among ranks, so it needs shard_strategy="scatter"')
@@ -122,16 +124,14 @@ class Loader:
         self._sources = dataset._sources()
         collation = Collation(dataset._chosen_collate_fn(collate_fn), _modules(features, dataset))
         self._make_reader = partial(Reader, self._sources, collation)
-        self._planner_type = newest_planner()
-        self._planner: Planner | None = None
         self._workers: Workers | None = None
         self._pool = Pool(shared=False)
         self._skipped: list[Skipped] = []
         self._substituted = 0
         self._waiting = Stopwatch()
-        self._pass: object = None
-        self._checksums: dict[str, int] = {}
-        self._start(0)
+        self._pass: _Iteration | None = None
+        self._taken = 0
+        self._start(new_timeline(dataset, self._sources, self._setup, self._steps))
 
     @property
     def batch_size(self) -> int | None:
@@ -155,7 +155,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the current pass, or of the next one once its last batch is delivered."""
-        return self._epoch
+        return self._timeline.epoch_for(self._seat())
 
     @property
     def steps_left(self) -> int:
@@ -164,41 +164,54 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's exact steps in a whole epoch, the same in every epoch."""
-        return len(self._new_schedule(0, []))
+        return self._timeline.length(self._seat())
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass."""
-        if arguments.whole("epoch", epoch) != self._epoch:
-            self._start(int(epoch))
+        if arguments.whole("epoch", epoch) != self.epoch:
+            self._start(self._timeline.at_epoch(int(epoch)))
+
+    def skip(self, batches: int) -> None:
+        """Pass over so many batches without reading them, before a pass or within one. Call it on every rank."""
+        left, running = arguments.whole("batches", batches), self._pass
+        if left and running is not None:
+            running.has_skipped = True
+        while left:
+            steps = self._schedule()
+            taken = min(self._taken + left, len(steps))
+            left -= taken - self._taken
+            running = running if taken < len(steps) else None
+            self._start(self._timeline.after(self._seat(), steps, taken))
+            self._pass = running
+
+    def consumed(self) -> Consumed:
+        """What all ranks together have had of each source since the run began, skipped batches included.
+
+        For example `{"web": {"samples": 640, "tokens": 2621440.0}}`, with "seconds" for speech. Outside a Mix the one
+        source is None.
+        """
+        steps = self._schedule()
+        return self._timeline.consumed(self._seat(), steps, self._taken)
 
     def plan(self, epoch: int | None = None, *, rank: int | None = None) -> Plan:
         """Describe the current pass from its start, or else a whole `epoch`, for this rank or another."""
-        history = self._history if epoch is None else []
-        epoch = self._epoch if epoch is None else arguments.whole("epoch", epoch)
-        return Plan(self._new_schedule(epoch, history, rank), self._sources, self.dataset.engine_traits.padded_costs)
+        seat, timeline = self._seat(rank), self._timeline
+        steps = timeline.pass_for(seat) if epoch is None else timeline.whole_pass(arguments.whole("epoch", epoch), seat)
+        return Plan(steps, self._sources, timeline.makeup.costs, self.dataset.engine_traits.padded_costs)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch delivered. It is small, JSON-able, and the same on every rank."""
-        history = self._schedule().history(self._taken)
-        data, costs = self.dataset._state_identity(), self._checksums_of(history)
-        return State(self._epoch, history, self._planner_type, data, costs).to_dict()
+        steps = self._schedule()
+        return self._timeline.state(self._seat(), steps, self._taken).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Start the next pass at a saved place, on any world size, batch size or worker count.
 
-        A state of other data is refused. With `strict=False` it starts the first epoch that it had not begun.
+        The sources of a Mix go on where they stood, whatever has become of the weights; unless they have names, that
+        needs `strict=False`. A state of other data is refused, or with `strict=False` starts its next epoch.
         """
         state = State.from_dict(state_dict)
-        if (difference := self._difference(state)) is None:
-            self._planner_type = state.planner
-            self._start(state.epoch, list(state.history))
-        elif strict:
-            raise StateError(
-                f"The state was saved with {difference}, so its epoch cannot be finished. Restore the dataset as it "
-                "was, or pass strict=False to go on with the next epoch."
-            )
-        else:
-            self._start(state.epoch + 1 if state.history else state.epoch)
+        self._start(resumed_timeline(self._timeline, state, self._seat(), self._steps, strict))
 
     def __iter__(self) -> Iterator[Any]:
         batches = self._batches()
@@ -208,70 +221,47 @@ class Loader:
     def _batches(self) -> Generator[Any, None, None]:
         waiting = self._waiting = Stopwatch()
         waiting.start()
-        schedule, own, this_pass = self._schedule(), self._find_ranks(), object()
+        schedule, own, this_pass = self._schedule(), self._find_ranks(), _Iteration()
         if self._ranks.find() is None:
             self.dataset._progress.warn_once(ranks.unsplit_notice(ranks.GROUP_REMEDY))
         self._pass, self._taken, self._skipped, self._substituted = this_pass, 0, [], 0
-        self.dataset._progress.warn_once(schedule.planner.notices())
+        self.dataset._progress.warn_once(schedule.notices())
         errors = [0] * len(self._sources.sources)
-        steps = len(schedule)
-        with contextlib.ExitStack() as resources:
-            resources.callback(waiting.stop)  # For the last batch, or an error.
-            results, place = self._read(schedule, resources), 0  # Any workers are forked before threads start.
-            advance = resources.enter_context(prefetching(self._sources, lambda: schedule.batches().draws))
-            for taken, (batch, report) in enumerate(results, 1):
-                place += report.draws
-                advance(place)
-                self._admit(report, errors)
-                if taken == steps:
-                    break
-                if self._pass is this_pass:
-                    self._taken = taken
-                waiting.stop()
-                yield batch
-                waiting.start()
-                self._require_ranks(own)
+        while True:  # Once, and again after each skip.
+            seat, steps, this_pass.has_skipped = self._seat(), len(schedule), False
+            with contextlib.ExitStack() as resources:
+                resources.callback(waiting.stop)  # For the last batch, or an error.
+                for taken, (batch, report) in enumerate(self._read_ahead(schedule, resources), 1):
+                    self._admit(report, errors)
+                    if taken == steps:
+                        break
+                    if self._pass is this_pass:
+                        self._taken = taken
+                    waiting.stop()
+                    yield batch
+                    waiting.start()
+                    self._require_ranks(own)
+                    if this_pass.has_skipped:
+                        break
+            if not this_pass.has_skipped:
+                break
+            if self._pass is not this_pass:  # The skip went past the end.
+                return
+            waiting.start()
+            schedule = self._schedule()
         # The pass ends before its last batch is handed over, since trainers that know the length never ask for more.
         if self._pass is this_pass:
-            self._start(schedule.epoch + 1)
+            self._start(self._timeline.after(seat, schedule, steps))
         if steps:
             yield batch
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"_workers": None, "_pool": Pool(shared=False), "_planner": None, "_current": None, "_pass": None}
-        return vars(self) | fresh
+        return vars(self) | {"_workers": None, "_pool": Pool(shared=False), "_current": None, "_pass": None}
 
-    def _difference(self, state: State) -> str | None:
-        """Why the state's epoch cannot be finished here, if it cannot."""
-        if difference := self.dataset._difference_from(state.data):
-            return difference
-        setups = [phase.setup for phase in state.history]
-        if any(setup.replicate != self._setup.replicate for setup in setups):
-            return "another shard_strategy"
-        if any(len(setup.source_batch_size) not in (0, len(self._sources.sources)) for setup in setups):
-            return "another number of buckets on disk"
-        if not self._has_costs(state):
-            return "other lengths for the same samples, as after a change of tokenizer or augmentor"
-        return None
-
-    def _start(self, epoch: int, history: list[Phase] | None = None) -> None:
-        self._epoch, self._history, self._taken = epoch, history or [], 0
-        self._current: tuple[ranks.Ranks, Schedule] | None = None
+    def _start(self, timeline: Timeline) -> None:
+        self._timeline, self._taken = timeline, 0
+        self._current: tuple[ranks.Ranks, Steps] | None = None
         self._pass = None
-
-    def _checksums_of(self, history: Sequence[Phase]) -> dict[str, int]:
-        names = sorted({name for phase in history for name in phase.setup.costs})
-        for name in names - self._checksums.keys():
-            self._checksums[name] = checksum(self._sources.cost(name))
-        return {name: self._checksums[name] for name in names}
-
-    def _has_costs(self, state: State) -> bool:
-        try:
-            return state.costs == self._checksums_of(state.history)
-        except ValueError as error:
-            if isinstance(error, TarredError):
-                raise
-            return False  # These samples have no such cost at all.
 
     def _find_ranks(self) -> ranks.Ranks:
         return self._ranks.find() or ranks.Ranks(0, 1)
@@ -284,33 +274,36 @@ class Loader:
                 "init_process_group(), or give the Loader rank and world_size."
             )
 
-    def _schedule(self) -> Schedule:
+    def _schedule(self) -> Steps:
         own = self._find_ranks()
         if self._current is not None and self._current[0] != own:
-            self._start(self._epoch, self._history)  # Steps that were taken under other ranks count for nothing.
+            self._start(self._timeline)  # Steps that were taken under other ranks count for nothing.
         if self._current is None:
-            self._current = own, self._new_schedule(self._epoch, self._history)
+            self._current = own, self._timeline.pass_for(self._seat())
         return self._current[1]
 
-    def _new_schedule(self, epoch: int, history: list[Phase], rank: int | None = None) -> Schedule:
+    def _seat(self, rank: int | None = None) -> Seat:
         own, world_size = self._find_ranks()
         rank = own if rank is None else arguments.rank_in("rank", rank, world_size)
         if self._order_ranks and self._order_ranks % world_size:
             raise ValueError(f"order_ranks must be a multiple of the world size {world_size}, got {self._order_ranks}")
-        setup = replace(self._setup, streams=1 if self._setup.replicate else self._order_ranks or world_size)
-        if self._planner is None or self._planner.setup != setup or type(self._planner) is not self._planner_type:
-            self._planner = self._planner_type(self.dataset._population(), self._sources.cost, setup)
-        if not self._planner.steps:
-            raise ConfigError(
-                f"With drop_last=True, {self._planner.population.size} samples give no step on {setup.streams} "
-                "rank(s). Use smaller batches or fewer ranks, or turn drop_last off."
-            )
-        return Schedule(self._planner, epoch, history, rank, world_size)
+        streams = 1 if self._setup.replicate else self._order_ranks or world_size
+        return Seat(replace(self._setup, streams=streams), rank, world_size)
 
-    def _read(self, schedule: Schedule, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
+    def _read_ahead(self, schedule: Steps, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
+        results, place = self._read(schedule, resources), 0  # Any workers are forked before threads start.
+        windows = (gathered(map(schedule.__getitem__, indices)).draws for indices in schedule.windows())
+        advance = resources.enter_context(prefetching(self._sources, windows))
+        for batch, report in results:
+            place += report.draws
+            advance(place)
+            yield batch, report
+
+    def _read(self, schedule: Steps, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
         steps = map(schedule.__getitem__, range(len(schedule)))
         tasks = (
-            Task(draws.tolist(), schedule.setup.seed, schedule.epoch, step, schedule.salt) for step, draws in steps
+            Task(draws.tolist(), schedule.setup.seed, schedule.sample_epoch, step, schedule.salt)
+            for step, draws in steps
         )
         results: Generator[tuple[Any, Report], None, None]
         if not self.num_workers:
@@ -343,6 +336,7 @@ def with_sources_apart(loader: Loader, batch_sizes: Sequence[int], order: str) -
     """A copy of an unused Loader that batches each source of its Mix by itself, as NeMo does with buckets on disk."""
     other = copy.copy(loader)
     other._setup = replace(loader._setup, source_batch_size=tuple(batch_sizes), source_order=order)
+    other._start(new_timeline(other.dataset, other._sources, other._setup, other._steps))
     return other
 
 
@@ -356,6 +350,12 @@ def _modules(features: Any, dataset: Dataset) -> list[Callable[..., Any]]:
         if rate and getattr(module, "sample_rate", rate) != rate:
             raise ValueError(f"features must be built for the dataset's {rate} Hz, got {module.sample_rate} Hz")
     return modules
+
+
+class _Iteration:
+    """A pass that is being iterated."""
+
+    has_skipped = False
 
 
 class _Sampler:

@@ -1,43 +1,55 @@
 """What a pass will do, found without reading any sample."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
+from tarred_datasets.engine.reading.source_costs import SourceCosts
 from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.timeline.base import Steps
 from tarred_datasets.errors import ShardError
+from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.deal import REPEAT
-from tarred_datasets.plan.schedule import Schedule
+from tarred_datasets.plan.schedule import gathered
 from tarred_datasets.storage.files import File, OpenFiles
 
 
 class Plan:
     """One rank's pass. `repeats` are samples added to keep steps equal, and `drops` are lost to `drop_last`."""
 
-    def __init__(self, schedule: Schedule, sources: Sources, padded: tuple[str, ...]) -> None:
+    def __init__(self, schedule: Steps, sources: Sources, costs: SourceCosts, padded: tuple[str, ...]) -> None:
+        self._schedule = schedule
         self._padded = padded or (schedule.setup.length,)
         self._sources = sources
-        self._batches = schedule.batches()
-        self._lone = len(self._batches) == len(self._batches.draws)
+        self._costs = costs
         self.epoch = schedule.epoch
-        self.steps = len(self._batches)
-        self.samples = len(self._batches.draws)
-        self.repeats = int(np.count_nonzero(self._batches.draws // sources.rows >= REPEAT))
+        self.steps = len(schedule)
         self.drops = schedule.drops
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{name}={value}" for name, value in vars(self).items() if not name.startswith("_"))
+        shown = ", ".join(f"{name}={getattr(self, name)}" for name in ("epoch", "steps", "samples", "repeats", "drops"))
         return f"Plan({shown})"
+
+    @property
+    def samples(self) -> int:
+        return self._counts[0]
+
+    @property
+    def repeats(self) -> int:
+        return self._counts[1]
 
     @cached_property
     def padding(self) -> float:
         """The fraction of the padded batches that is padding, by the manifest's lengths."""
-        batches, real, padded = self._batches, 0.0, 0.0
-        if self._lone:  # Whole batches have no lengths to ask for.
+        real, padded = 0.0, 0.0
+        if self.samples == self.steps:  # Whole batches have no lengths to ask for.
             return 0.0
-        for length in map(self._sources.cost, self._padded):
-            real += float(length[batches.draws % len(length)].sum(dtype=float))
-            padded += float((batches.longest(length) * batches.sizes).sum())
+        for batches in self._windows():
+            for name in self._padded:
+                length = self._costs.costs_at(name, batches.draws % self._sources.rows)
+                real += float(length.sum())
+                padded += float((np.maximum.reduceat(length, batches.bounds[:-1]) * batches.sizes).sum())
         return max(1 - real / padded, 0) if padded else 0.0
 
     @cached_property
@@ -45,7 +57,7 @@ class Plan:
         """The size of the members that the pass reads from, each counted once. Finding it indexes their shards."""
         sizes: dict[tuple[File, int], int] = {}
         with OpenFiles() as files:
-            for draw in np.unique(self._batches.draws % self._sources.rows).tolist():
+            for draw in (row for own in self._windows() for row in np.unique(own.draws % self._sources.rows).tolist()):
                 try:
                     sizes |= {(member.file, member.start): member.size for member in self._sources.members(draw, files)}
                 except ShardError:
@@ -61,7 +73,18 @@ class Plan:
         """The same samples by their file IDs."""
         return list(map(self._sources.file_id, self._draws(step)))
 
+    @cached_property
+    def _counts(self) -> tuple[int, int]:
+        samples = repeats = 0
+        for batches in self._windows():
+            samples += len(batches.draws)
+            repeats += int(np.count_nonzero(batches.draws // self._sources.rows >= REPEAT))
+        return samples, repeats
+
+    def _windows(self) -> Iterator[Batches]:
+        return (gathered(map(self._schedule.__getitem__, indices)) for indices in self._schedule.windows())
+
     def _draws(self, step: int) -> list[int]:
         if not -self.steps <= step < self.steps:
             raise ValueError(f"step must be below {self.steps}, got {step}")
-        return list(self._batches[step % self.steps].tolist())
+        return list(self._schedule[step % self.steps][1].tolist())

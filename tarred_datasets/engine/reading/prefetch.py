@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -30,6 +30,7 @@ _GAP, _REQUEST = 1 << 16, 16 << 20  # Bytes: ranges this close are one, and none
 _LEAST_AHEAD, _BYTES_AHEAD = 8, 1 << 30  # At least so many shards, and so many bytes, are fetched early.
 _MOST_AHEAD = 256  # Shards, unless more than that are in use.
 _GRACE = 2.0  # Seconds that `close` waits for requests under way.
+_NEVER = 1 << 62
 _COMPRESSED = (*COMPRESSED_SUFFIXES, ".tgz", ".tbz2", ".txz")
 
 
@@ -47,19 +48,24 @@ class _Visit:
 
 
 class Prefetcher:
-    """It only ever saves time. Whatever fails here is tried again, and reported, by the reader that needs it."""
+    """It only ever saves time. Whatever fails here is tried again, and reported, by the reader that needs it.
 
-    def __init__(self, sources: Sources, draws: Ints) -> None:
+    `windows` gives the pass's draws part by part, and is asked for the next when the reading enters the last.
+    """
+
+    def __init__(self, sources: Sources, windows: Iterable[Ints]) -> None:
         self._sources = sources
+        self._windows = iter(windows)
+        self._known = self._last_window = 0  # The draws that have been looked at, and where the last part starts.
         self._owner, self._thread = os.getpid(), threading.current_thread()
         # A shard that an earlier pass found whole needs no visit, unless its cache is about to evict.
         roomy = functools.cache(lambda space: not space.is_over(0.75))
-        settled = {
+        self._settled = {
             shard
             for shard, entries in list(sources.cached.items())
             if all(roomy(space) and space.holds(name, size) for space, name, size in entries)
         }
-        self._waiting = [visit for visit in _visits(sources, draws)[::-1] if visit.shard not in settled]
+        self._waiting: list[_Visit] = []
         self._spaces = frozenset[Space]()
         self._started: list[_Visit] = []
         self._jobs: list[tuple[int, int, Callable[[], None]]] = []
@@ -75,6 +81,8 @@ class Prefetcher:
     def advance(self, place: int) -> None:
         """Note that the draws before `place` have been read."""
         self._place = place
+        while place >= self._last_window:
+            self._look_further()
         if place >= self._next_change:
             with self._changed:
                 self._review()
@@ -96,6 +104,16 @@ class Prefetcher:
             if space.is_over(0.5):
                 space.reserve(0, recount=True)
 
+    def _look_further(self) -> None:
+        if (draws := next(self._windows, None)) is None:
+            self._last_window = _NEVER
+            return
+        visits = [visit for visit in _visits(self._sources, draws, self._known) if visit.shard not in self._settled]
+        self._last_window, self._known = self._known, self._known + len(draws)
+        with self._changed:
+            self._waiting[:0] = reversed(visits)
+            self._next_change = 0
+
     def _review(self) -> None:
         self._release([visit for visit in self._started if visit.last < self._place])
         self._started = [visit for visit in self._started if not visit.over]
@@ -108,7 +126,7 @@ class Prefetcher:
             self._started.append(visit := self._waiting.pop())
             self._submit(visit, partial(self._locate, visit))
         changes = [visit.first if visit.first > self._place else visit.last + 1 for visit in self._started]
-        self._next_change = min([*changes, *(visit.first for visit in self._waiting[-1:])], default=1 << 62)
+        self._next_change = min([*changes, *(visit.first for visit in self._waiting[-1:])], default=_NEVER)
 
     def _release(self, visits: list[_Visit]) -> None:
         for visit in visits:
@@ -190,23 +208,23 @@ class Prefetcher:
 
 
 @contextlib.contextmanager
-def prefetching(sources: Sources, draws: Callable[[], Ints]) -> Iterator[Callable[[int], None]]:
+def prefetching(sources: Sources, windows: Iterable[Ints]) -> Iterator[Callable[[int], None]]:
     """Yield `Prefetcher.advance`. Plain local files need none, since the system reads ahead by itself."""
     shards = (shard for source in sources.sources for shard in source.dataset.rows.shards if shard is not None)
     if all(shard.origin is None and not shard.location.lower().endswith(_COMPRESSED) for shard in shards):
         yield lambda place: None
     else:
-        with contextlib.closing(Prefetcher(sources, draws())) as prefetcher:
+        with contextlib.closing(Prefetcher(sources, windows)) as prefetcher:
             yield prefetcher.advance
 
 
-def _visits(sources: Sources, draws: Ints) -> list[_Visit]:
-    """In the order of their first draws."""
+def _visits(sources: Sources, draws: Ints, start: int) -> list[_Visit]:
+    """In the order of their first draws. `start` is the place of these draws in the pass."""
     shards = sources.shard_numbers(draws)
     order = np.argsort(shards, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
     return sorted(
-        (_Visit(int(shards[part[0]]), draws[part], int(part[0]), int(part[-1])) for part in parts),
+        (_Visit(int(shards[part[0]]), draws[part], start + int(part[0]), start + int(part[-1])) for part in parts),
         key=lambda visit: visit.first,
     )
 

@@ -12,12 +12,13 @@ import numpy as np
 from tarred_datasets.engine.collation.batching import Collation
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context, key_in
-from tarred_datasets.engine.costs import checked_cost
+from tarred_datasets.engine.costs import ShardCost, checked_cost
 from tarred_datasets.engine.reading.stats import Report
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.traits import Traits
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.limits import SOURCE_NUMBER
+from tarred_datasets.plan.order import Shards
 from tarred_datasets.storage.fetch.space import Space
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
@@ -32,6 +33,8 @@ class Readable(Protocol):
     engine_traits: Traits
 
     def cost(self, name: str) -> Floats: ...
+
+    def _cost_by_shard(self, name: str) -> ShardCost | None: ...
 
     def load(self, row: int, member: Member, context: Context) -> Any: ...
 
@@ -55,6 +58,10 @@ class Source(NamedTuple):
     def size(self) -> int:
         return len(self.dataset.rows if self.chosen is None else self.chosen)
 
+    def shards(self) -> Shards:
+        shards = Shards(self.dataset.rows.shard_bounds)
+        return shards if self.chosen is None else shards.subset(self.chosen)
+
     def cost(self, name: str) -> Floats:
         origin = f"The cost {name!r} of {type(self.dataset).__name__}"
         return checked_cost(self.dataset.cost(name), origin, self.dataset.rows, self.chosen)
@@ -70,9 +77,9 @@ class Sources:
 
     def __init__(self, sources: Sequence[Source]) -> None:
         self.sources = list(sources)
-        *self._starts, self.rows = itertools.accumulate((source.size for source in sources), initial=0)
+        *self.starts, self.rows = itertools.accumulate((source.size for source in sources), initial=0)
         self._transformed = any(source.transform for source in sources)
-        self._costs: dict[str, Floats] = {}
+        self._costs: dict[tuple[str, int | None], Floats] = {}
         # What prefetching knows from earlier passes: the cache entries, with their inodes, of each shard that is whole.
         self.cached: dict[int, list[tuple[Space, str, int]]] = {}
 
@@ -82,8 +89,8 @@ class Sources:
     def resolve(self, draw: int) -> tuple[int, Source, int]:
         """The source's number, the source, and the row of its dataset."""
         place = draw % self.rows
-        number = bisect.bisect_right(self._starts, place) - 1
-        source, place = self.sources[number], place - self._starts[number]
+        number = bisect.bisect_right(self.starts, place) - 1
+        source, place = self.sources[number], place - self.starts[number]
         return number, source, place if source.chosen is None else source.chosen.item(place)
 
     def by_source(self, draws: list[int]) -> Iterable[tuple[Source, list[int], list[int]]]:
@@ -110,7 +117,7 @@ class Sources:
 
     def find(self, key: str) -> int | None:
         """The draw of the sample with this key; or else of the first with this file ID."""
-        for start, source in zip(self._starts, self.sources, strict=True):
+        for start, source in zip(self.starts, self.sources, strict=True):
             prefix = key_in(source.name, "")
             if key.startswith(prefix) and (found := source.find(key.removeprefix(prefix))):
                 return start + found[0]
@@ -123,7 +130,7 @@ class Sources:
     def shard_numbers(self, draws: Ints) -> Ints:
         """A number for each draw's shard, distinct over all sources."""
         places, numbers, first = draws % self.rows, np.empty(len(draws), np.int64), 0
-        for start, source in zip(self._starts, self.sources, strict=True):
+        for start, source in zip(self.starts, self.sources, strict=True):
             own = np.flatnonzero((places >= start) & (places < start + source.size))
             rows = places[own] - start if source.chosen is None else source.chosen[places[own] - start]
             bounds = source.dataset.rows.shard_bounds
@@ -134,10 +141,19 @@ class Sources:
     def cost(self, name: str) -> Floats:
         if name == SOURCE_NUMBER:
             return np.repeat(np.arange(len(self.sources), dtype=np.float32), [source.size for source in self.sources])
-        if name not in self._costs:
-            parts = [source.cost(name) for source in self.sources]
-            self._costs[name] = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return self._costs[name]
+        if len(self.sources) == 1:
+            return self.cost_of(name, 0)
+        if (name, None) not in self._costs:
+            whole = np.concatenate([self.cost_of(name, number) for number in range(len(self.sources))])
+            parts = np.split(whole, self.starts[1:])  # Views, so that the costs are not held twice.
+            self._costs |= {(name, None): whole} | {(name, number): part for number, part in enumerate(parts)}
+        return self._costs[name, None]
+
+    def cost_of(self, name: str, number: int) -> Floats:
+        """One source's part of `cost`."""
+        if (name, number) not in self._costs:
+            self._costs[name, number] = self.sources[number].cost(name)
+        return self._costs[name, number]
 
     def collate(self, samples: Sequence[Any], allocate: Allocate, collation: Collation) -> Any:
         return collation(samples, self.sources[0].dataset.collate, self._transformed, allocate)

@@ -1,0 +1,206 @@
+"""The timeline that a new Loader starts with, and the one that a stored state gives it."""
+
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+from tarred_datasets.engine.dataset import Dataset
+from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.timeline.base import Timeline
+from tarred_datasets.engine.timeline.courses import Courses, Run
+from tarred_datasets.engine.timeline.epochs import Epochs
+from tarred_datasets.engine.timeline.makeup import Makeup
+from tarred_datasets.errors import StateError
+from tarred_datasets.plan.course import changes, sizes
+from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.course.stored import Places
+from tarred_datasets.plan.schedule import Seat
+from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.state import State
+from tarred_datasets.plan.versions import newest_planner
+
+_OTHER_LENGTHS = "other lengths for the same samples, as after a change of tokenizer or augmentor"
+
+
+def new_timeline(dataset: Dataset, sources: Sources, setup: Setup, steps: int | None) -> Timeline:
+    whole = Makeup(dataset, sources, by_summaries=False)
+    is_large = sources.rows >= sizes.LARGE
+    # Where each rank has all rows, or shards are drawn, or sources are read one by one, only whole epochs are planned.
+    is_shared_out = is_large and not (setup.replicate or whole.is_sampled or setup.source_order)
+    if not (is_shared_out or steps or whole.recipe.changes):
+        return Epochs(whole, newest_planner())
+    makeup = Makeup(dataset, sources, by_summaries=True) if is_large else whole
+    return Courses.starting(Run.new(makeup, newest_planner(), steps, setup))
+
+
+def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
+    makeup, places = current.makeup, state.places
+    if (by_summaries := bool(places and places.by_summaries)) != makeup.by_summaries:
+        makeup = Makeup(makeup.dataset, makeup.sources, by_summaries)
+    difference = _difference(makeup, state, seat.setup, steps)
+    if difference is None:
+        return _same_data(makeup, state, seat, steps)
+    if places is not None and makeup.mix is not None and _is_mix(places):
+        if strict and not makeup.mix._is_named:
+            raise StateError(
+                f"The state was saved with {difference}. Restore the Mix as it was, or let each of its datasets go on "
+                "where it stood: pass strict=False, or give the Mix its datasets by name."
+            )
+        return _changed_mix(makeup, state, places, seat, steps, strict)
+    if strict:
+        raise StateError(
+            f"The state was saved with {difference}, so its epoch cannot be finished. Restore the dataset as it "
+            "was, or pass strict=False to go on with the next epoch."
+        )
+    fresh = new_timeline(makeup.dataset, makeup.sources, seat.setup, steps)
+    if isinstance(fresh, Courses) and steps and places is not None and places.steps:
+        fresh.run.start = replace(fresh.run.start, epoch=places.now.epoch + 1, step=places.now.step)
+        return Courses.starting(fresh.run)
+    return fresh.at_epoch(state.epoch + state.is_begun)
+
+
+def _difference(makeup: Makeup, state: State, setup: Setup, steps: int | None) -> str | None:
+    """Why the state's pass cannot be finished as it was planned, if it cannot."""
+    if difference := makeup.dataset._difference_from(state.data, makeup.identity()):
+        return difference
+    if obstacle := _obstacle(makeup, state, setup):
+        return obstacle
+    places = state.places
+    if (state.surplus and len(state.surplus) != len(makeup.names)) or (places and places.present != len(makeup.names)):
+        return "another number of sources"
+    if bool(places and places.steps) != bool(steps):
+        if makeup.is_sampled:
+            return "epochs in place of steps" if steps else "steps in place of epochs"
+        if state.history and setup.replicate:
+            return 'epochs in place of steps, in the middle of an epoch under shard_strategy="replicate"'
+    return None if makeup.has_costs(dict(state.costs)) else _OTHER_LENGTHS
+
+
+def _obstacle(makeup: Makeup, state: State, setup: Setup) -> str | None:
+    """What keeps the state's plans from being replayed here, whatever the data."""
+    setups = [phase.setup for phase in state.history]
+    if state.places and state.places.course:
+        setups += [state.places.course.setup, *state.places.now.setups]
+    if any(own.replicate != setup.replicate for own in setups):
+        return "another shard_strategy"
+    if any(len(own.source_batch_size) not in (0, len(makeup.names)) for own in setups):
+        return "another number of buckets on disk"
+    return None
+
+
+def _is_mix(places: Places) -> bool:
+    return "" not in places.records
+
+
+def _same_data(makeup: Makeup, state: State, seat: Seat, steps: int | None) -> Timeline:
+    places = state.places
+    if places is None or places.course is None:
+        epochs = Epochs(makeup, state.planner, state.epoch, state.history, state.surplus)
+        # The seed of a Mix says which samples each epoch takes, so under another they must follow from its places.
+        seed = seat.setup.seed if seat.setup.shuffle else None
+        is_reseeded = places is not None and places.now.seed != seed and not places.is_rounded_up
+        if not (steps or is_reseeded):
+            return epochs
+        places = places or epochs.places(seat, epochs.pass_for(seat), 0, state)
+    names = list(places.records)[: places.present]
+    retired = dict(list(places.records.items())[places.present :])
+    run = Run(makeup, state.planner, steps, names, retired, places.now, places.course)
+    if bool(places.steps) != bool(steps):
+        run = Run(makeup, state.planner, steps, names, retired, _recounted(run, places, seat))
+    return Courses.starting(run)
+
+
+def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps: int | None, strict: bool) -> Timeline:
+    """Each source that the state knows goes on where it stood."""
+    found = _matched(makeup, state, places)
+    now, gone = places.now, places.records.keys() - set(found.names)
+    unreplayable = _obstacle(makeup, state, seat.setup) or (
+        _OTHER_LENGTHS if found.other_lengths & now.replayed else None
+    )
+    if strict and found.other_samples:
+        raise StateError(
+            f"The state was saved with other samples or values in {', '.join(map(repr, found.other_samples))}. Restore "
+            "them, give the changed data a new name, or pass strict=False to read it from its start."
+        )
+    if strict and (unreplayable or places.is_rounded_up):
+        why = unreplayable or 'other weights or sources, in the middle of an epoch under shard_strategy="replicate"'
+        raise StateError(
+            f"The state was saved with {why}, so what it had begun cannot be finished. Restore that, or pass "
+            "strict=False to pass over those samples until their next lap."
+        )
+    retired = {name: record for name, record in places.records.items() if name in gone}
+    run = Run(makeup, state.planner, steps, found.names, retired, now)
+    if unreplayable:
+        now, is_lost = replace(now, scrap=None), now.scrap is not None
+    else:
+        now, is_lost = changes.without_sources(now, gone | set(found.other_samples), run.surveyor)
+    if is_lost:
+        warnings.warn(
+            "The windows that were begun cannot be replayed without the data that has changed or gone, so the rest of "
+            "them is passed over until the next lap. To lose nothing, keep a source with a weight of 0 for one more "
+            "window.",
+            stacklevel=4,
+        )
+    now = changes.with_fresh_places(now, {*found.other_samples, *(set(found.names) - places.records.keys())})
+    run.start = changes.under_recipe(now, places.size, makeup.recipe, found.names)
+    if bool(places.steps) != bool(steps):
+        run = Run(makeup, state.planner, steps, found.names, retired, _recounted(run, places, seat))
+    return Courses.starting(run)
+
+
+class _Match(NamedTuple):
+    """The state's name for each present source, and those of these names whose data is not as it was."""
+
+    names: list[str]
+    other_samples: list[str]
+    other_lengths: set[str]
+
+
+def _matched(makeup: Makeup, state: State, places: Places) -> _Match:
+    """A source is known by its name and its rows, else by its rows, and else by its name if the user gave it one."""
+    stored, own = places.records, makeup.records(state.data.columns, state.costs)
+    assert makeup.mix is not None
+    names: dict[int, str] = {}
+    for by_name, by_rows in [(True, True), (False, True), *([(True, False)] if makeup.mix._is_named else [])]:
+        for number, (given, record) in enumerate(zip(makeup.names, own, strict=True)):
+            free = (name for name in ([given] if by_name else stored) if name in stored and name not in names.values())
+            fitting = (name for name in free if not by_rows or stored[name].rows == record.rows)
+            if number not in names and (name := next(fitting, None)) is not None:
+                names[number] = name
+    present = list(stored)[: places.present]
+    # The digest of the columns says nothing once one of them is no longer used, and a retired source's is of others.
+    compares_columns = state.data.columns.keys() <= makeup.identity().columns.keys()
+    other_samples = [
+        name
+        for number, name in names.items()
+        if stored[name].rows != own[number].rows
+        or (compares_columns and name in present and stored[name].columns != own[number].columns)
+    ]
+    other_lengths = {name for number, name in names.items() if stored[name].costs != own[number].costs}
+    taken = {*stored}
+    for number, given in enumerate(makeup.names):
+        if number not in names:
+            names[number] = _unused(given, taken)
+            taken.add(names[number])
+    return _Match([names[number] for number in range(len(own))], other_samples, other_lengths - set(other_samples))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "+"
+    return name
+
+
+def _recounted(run: Run, places: Places, seat: Seat) -> Position:
+    """The run's start, where the state counted epochs and the Loader counts steps, or the other way round."""
+    now = changes.with_rounds_returned(run.start, run.surveyor)
+    if run.steps:
+        by_epochs = Run(run.makeup, run.planner, None, run.names, run.retired, now)
+        return replace(now, step=now.step + now.epoch * by_epochs.course(seat).stream_steps(0), due=None)
+    size = run.makeup.recipe.size
+    if run.makeup.mix is not None:
+        return replace(now, epoch=sum(place.used for place in now.places.values()) // size, step=0)
+    ((name, place),) = now.places.items()
+    epoch = (place.frontier - 1) // size if place.frontier % size or now.scrap else place.frontier // size
+    due = (epoch + 1) * size - place.used
+    return replace(now, epoch=epoch, step=0, due=None if due == size and now.scrap is None else {name: due})

@@ -1,0 +1,49 @@
+"""Taking up a stored position under another set-up, other weights or other sources."""
+
+from dataclasses import replace
+
+from tarred_datasets.plan.course.places import Place
+from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.course.recipe import Recipe
+from tarred_datasets.plan.course.surveyor import Surveyor
+from tarred_datasets.plan.course.windowed_leg import WindowedLeg
+from tarred_datasets.plan.mixing import apportion
+
+
+def with_rounds_returned(position: Position, surveyor: Surveyor) -> Position:
+    """The rounds that an interrupted leg had not begun go back to their sources, so only the begun one is left over."""
+    scrap = position.scrap
+    if scrap is None or scrap.begun_only or not scrap.leg.rounds or scrap.leg.scrap is not None:
+        return position
+    scrap = scrap._replace(begun_only=True)
+    plan = surveyor.replay(scrap.leg, 0, scrap.without)
+    assert isinstance(plan, WindowedLeg)
+    returned = position.after_returning(plan.spots_from(scrap.rounds.stop))
+    return replace(returned, scrap=scrap if scrap.rounds else None)
+
+
+def without_sources(position: Position, gone: set[str], surveyor: Surveyor) -> tuple[Position, bool]:
+    """The position less any leftovers of these sources, and whether the others' leftovers had to be given up too."""
+    if position.scrap is None or not (gone := gone & position.scrap.leg.sources() - position.scrap.without):
+        return with_rounds_returned(position, surveyor), False
+    scrap = position.scrap._replace(without=position.scrap.without | gone)
+    position = with_rounds_returned(replace(position, scrap=scrap), surveyor)
+    if position.scrap is None or scrap.leg.replays_without(gone):
+        return position, False
+    return replace(position, scrap=None), True
+
+
+def with_fresh_places(position: Position, names: set[str]) -> Position:
+    """These sources start from their first lap."""
+    surplus = {name: count for name, count in position.surplus.items() if name not in names}
+    return replace(position, places={**position.places, **dict.fromkeys(names, Place())}, surplus=surplus)
+
+
+def under_recipe(position: Position, old_size: int, recipe: Recipe, names: list[str]) -> Position:
+    """A begun epoch is made up to the new size, under the new weights."""
+    if position.due is None:
+        return position
+    left = max(recipe.size - (old_size - sum(position.due.values())), 0)
+    if not left and position.scrap is None:
+        return replace(position, epoch=position.epoch + 1, step=0, due=None)
+    return replace(position, due=dict(zip(names, apportion(left, recipe.stints[0].weights), strict=True)))

@@ -1,0 +1,163 @@
+"""What a set-up makes of the sources: the weight of each shard, and the size and the steps of a window."""
+
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from tarred_datasets.arithmetic import ceil_div, rough_natural_log
+from tarred_datasets.plan.course import sizes
+from tarred_datasets.plan.course.corpus import Corpora, Corpus
+from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.limits import FULL_BATCH, SOURCE_NUMBER, Limits
+from tarred_datasets.plan.planner import window_rows
+from tarred_datasets.plan.setup import Setup
+
+_SHARDS_AT_ONCE = 4096  # Bounds the temporary copy of a histogram. No plan depends on it.
+_ROWS_AT_ONCE = 1 << 20  # The same for rows.
+
+
+class Scale(NamedTuple):
+    """One source under one set-up. No shard is heavier than its `weights` says.
+
+    No rows of a shard weigh more than their share of that, by count, plus `excess`. All limits are within `limits`.
+    """
+
+    weights: Ints
+    excess: int
+    limits: tuple[int, int]
+
+
+def caps_of(setup: Setup) -> Setup:
+    """The part of a set-up that says what fits in a batch."""
+    caps = ("batch_size", "batch_duration", "batch_tokens", "quadratic_duration", "bucket_duration_bins")
+    return Setup(**{name: getattr(setup, name) for name in (*caps, "bucket_batch_size", "source_batch_size")})
+
+
+class Gauge:
+    def __init__(self, corpora: Corpora, setup: Setup) -> None:
+        self.corpora = corpora
+        self.setup = setup
+        self._caps = caps_of(setup)
+        self._scales: dict[str, Scale] = {}
+
+    def weights(self, draws: Ints) -> Ints:
+        """The part of a batch that each draw takes up."""
+        return ceil_div(FULL_BATCH, self._limits(draws % self.corpora.rows)).astype(np.int64)
+
+    def scale(self, corpus: Corpus) -> Scale:
+        """From the shards' summaries. Two costs at once cannot be told from those, so they take a pass, once."""
+        if corpus.name not in self._scales:
+            if len(names := sorted(self._caps.costs - {"length"} if self._has_lengths else ())) < 2:
+                self._scales[corpus.name] = self._from_histogram(corpus, names)
+            else:
+                stored = self.corpora.costs.remembered(
+                    corpus.number, names, asdict(self._caps), lambda: _flat(self.exact_scale(corpus))
+                )
+                self._scales[corpus.name] = Scale(stored[3:], int(stored[0]), (int(stored[1]), int(stored[2])))
+        return self._scales[corpus.name]
+
+    def exact_scale(self, corpus: Corpus) -> Scale:
+        """From every row's costs. Its `excess` holds only for rows that are next to each other."""
+        bounds = corpus.shards.bounds.astype(np.int64)
+        weights, excess, least, most = np.zeros(len(bounds) - 1, np.int64), 0, FULL_BATCH, 1
+        filled = np.flatnonzero(np.diff(bounds))
+        for shards in np.split(filled, np.flatnonzero(np.diff(bounds[filled] // _ROWS_AT_ONCE)) + 1):
+            limit = self._limits(corpus.rows_in(bounds[shards], bounds[shards + 1]))
+            own, rows = ceil_div(FULL_BATCH, limit).astype(np.int64), bounds[shards + 1] - bounds[shards]
+            weights[shards] = np.add.reduceat(own, np.cumsum(rows) - rows)
+            above_mean = np.cumsum(own - np.repeat(weights[shards] / rows, rows))  # It is 0 at each shard's end.
+            excess = max(excess, int(np.ptp(above_mean)) + 1)
+            least, most = min(least, int(limit.min())), max(most, int(limit.max()))
+        return Scale(weights, excess, (least, most))
+
+    def spare_batches(self, scales: list[Scale], draws: int) -> int:
+        """The batches that so many draws need, once they are sorted, beyond those that their weight would fill.
+
+        A batch with no more room weighs at least its own limit over the next one's. Those shortfalls add up to less
+        than ln(largest limit / smallest), and the last batch of each group may be nearly empty. Bins of one cost share
+        that logarithm, since they divide the limits among them.
+        """
+        setup = self.setup
+        groups = len(setup.source_batch_size) or len(setup.bucket_duration_bins) + 1
+        if not (setup.batch_duration or setup.batch_tokens):
+            return groups
+        largest = min(max(scale.limits[1] for scale in scales), draws)
+        logarithm = rough_natural_log(ceil_div(largest, min(scale.limits[0] for scale in scales))) + 1
+        is_shared = len(self._caps.costs) == 1 and not setup.source_batch_size
+        return groups + (logarithm if is_shared else groups * logarithm)
+
+    @cached_property
+    def window_spare(self) -> int:
+        """`spare_batches` of a window, and room for the last row of each of its pieces, which may overhang."""
+        scales = list(map(self.scale, self.corpora.named.values()))
+        heaviest_rows = [ceil_div(FULL_BATCH, scale.limits[0]) for scale in scales]
+        overhang = sum(heaviest_rows) + (sizes.LEAST_WINDOW_SHARDS + 1) * max(heaviest_rows)
+        return self.spare_batches(scales, FULL_BATCH) + ceil_div(overhang, FULL_BATCH)
+
+    @cached_property
+    def window_rows(self) -> int:
+        corpora, setup = self.corpora, self.setup
+        wanted = window_rows(corpora, setup.window, setup.bucketing)
+        if not setup.by_count:
+            weight = sum(int(self.scale(corpus).weights.sum()) for corpus in corpora.named.values())
+            wanted = max(wanted, sizes.BATCHES_PER_SPARE * self.window_spare * FULL_BATCH * corpora.rows // weight)
+        # The windows of one round must span enough shards between them, however large those are.
+        enough_shards = sizes.LEAST_WINDOW_SHARDS * ceil_div(corpora.rows, corpora.shards) // setup.streams
+        return min(wanted, max(sizes.MOST_WINDOW_ROWS, enough_shards, setup.window))
+
+    def rounds(self, draws: int) -> int:
+        """How many windows each stream has of so many draws."""
+        return max(draws // (self.setup.streams * self.window_rows), 1)
+
+    def window_steps(self, weight: int, rounds: int) -> int:
+        """The steps in which windows that weigh so much together are sure to fit."""
+        slack = weight // sizes.SLACK if self.setup.shuffle else 0
+        # With one more for each round, since the steps are shared out among the rounds in whole numbers.
+        return ceil_div(weight + slack, self.setup.streams * FULL_BATCH) + rounds * (self.window_spare + 1)
+
+    @property
+    def _has_lengths(self) -> bool:
+        setup = self.setup
+        return bool(setup.batch_duration or setup.batch_tokens or setup.bucket_duration_bins)
+
+    def _limits(self, rows: Ints) -> Ints:
+        return Limits(self._caps, lambda name: self.corpora.costs.costs_at(name, rows), len(rows)).limit
+
+    def _from_histogram(self, corpus: Corpus, names: list[str]) -> Scale:
+        rows = np.diff(corpus.shards.bounds)
+        tops: Floats = np.zeros(1)
+        counts: Ints = rows[:, None]
+        if names:
+            histogram = self.corpora.costs.histogram(names[0], corpus.number)
+            tops, counts = histogram.tops, histogram.counts
+        # A cell may reach into several bins, so no bin may count as larger than one before it.
+        falling_sizes = tuple(np.minimum.accumulate(self._caps.bucket_batch_size).astype(int).tolist())
+        costs = np.concatenate([tops[:1] / 2, tops])  # The first stands for the least that any row costs.
+        most, *limits = Limits(
+            replace(self._caps, bucket_batch_size=falling_sizes),
+            lambda name: np.full(len(costs), corpus.number, float) if name == SOURCE_NUMBER else costs,
+            len(costs),
+        ).limit.tolist()
+        cell_weights = ceil_div(FULL_BATCH, np.array(limits))
+        weights, excess = np.empty(len(rows), np.int64), 0
+        for first in range(0, len(rows), _SHARDS_AT_ONCE):
+            shards = slice(first, first + _SHARDS_AT_ONCE)
+            own, excess_of_each = _weighed(counts[shards], cell_weights)
+            weights[shards], excess = own, max(excess, int(excess_of_each.max()))
+        return Scale(weights, excess, (min(limits), max([most, *self._caps.bucket_batch_size])))
+
+
+def _weighed(counts: Ints, cell_weights: Ints) -> tuple[Ints, Ints]:
+    """Each shard's weight, and half of its rows times their standard deviation, which bounds its excess."""
+    # Whole numbers below 2**53 are exact as floats in any order of summing, and floats multiply far faster.
+    coarse = ceil_div(cell_weights, 1 << 12)
+    columns = np.stack([np.ones(len(coarse)), cell_weights, coarse, coarse * coarse], 1)
+    rows, weights, coarse_sum, coarse_squares = (counts.astype(np.float64) @ columns).T
+    spread = np.sqrt(np.maximum(rows * coarse_squares - coarse_sum * coarse_sum, 0))
+    return weights.astype(np.int64), (spread / 2 + rows / 2 + 1).astype(np.int64) << 12
+
+
+def _flat(scale: Scale) -> Ints:
+    return np.concatenate([[scale.excess, *scale.limits], scale.weights])

@@ -1,0 +1,28 @@
+"""Where small ends and large begins. Stored states depend on these."""
+
+LARGE = 1_000_000
+"""From so many rows on, no rank holds them all; and from so many draws on, no rank forms another's batches."""
+
+LEAST_WINDOW_SHARDS = 8
+"""A window that is smaller than so many shards is put together from parts of that many."""
+
+MOST_WINDOW_ROWS = 1 << 18
+"""A window grows no further for the sake of large shards or many bins. It takes a tenth of a second to form."""
+
+BATCHES_PER_SPARE = 100
+"""A window has so many batches for each that it is allowed to spare, so that those cost 1% more steps."""
+
+SLACK = 64
+"""One more step in so many leaves room for the jitters that change who shares a batch."""
+
+LEAST_STEPS = 64
+"""What an interrupted leg left is made up to so many steps with new draws, so that spare steps count for little."""
+
+LEAST_STRIDE = 1 << 16
+"""A run by steps plans at least so many draws at once where it can, so that rounding hardly changes the shares."""
+
+MOST_LAP_CUTS = 8
+"""An epoch is cut at so many ends of laps. Each cut makes windows smaller, and so adds padding."""
+
+LEAST_WINDOW_DRAWS = 256
+"""Streams with fewer draws each plan together even so, since their spare steps would outnumber the rest."""

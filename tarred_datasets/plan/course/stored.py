@@ -1,0 +1,107 @@
+"""The part of a state that says where each source stands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tarred_datasets import arguments
+from tarred_datasets.plan.course.itinerary import Mark
+from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.schedule import Seat
+from tarred_datasets.plan.setup import Setup, setup_changes, setup_from
+
+
+class Record(NamedTuple):
+    """Short digests of a source's rows, of its further columns and of its costs, and what a sample counts for."""
+
+    rows: str
+    columns: str
+    costs: str
+    unit: float
+
+
+class Underway(NamedTuple):
+    """Where a course goes on bit for bit, which it does only under this set-up.
+
+    `ranks` is the world's size if the plan depends on that too, and otherwise 0. `length` is the course's, if any.
+    """
+
+    mark: Mark
+    setup: Setup
+    ranks: int
+    length: int | None
+
+    def goes_on_for(self, seat: Seat) -> bool:
+        """Whether these ranks have the same plan, and would each have had as many batches of it."""
+        same_plan = self.setup == seat.setup and self.ranks in (0, seat.world_size)
+        return same_plan and self.mark.delivered % seat.sharing_ranks == 0
+
+
+class Places(NamedTuple):
+    """`records` has every source that the run has had, and the first `present` of them are the dataset's, in its order.
+
+    `now` is exact unless `is_rounded_up` to the end of its epoch. `size` is an epoch's, and `steps` a pass's in a run
+    by steps. `by_summaries` says how the digests were taken.
+    """
+
+    records: Mapping[str, Record]
+    present: int
+    now: Position
+    size: int
+    is_begun: bool
+    by_summaries: bool
+    steps: int | None = None
+    is_rounded_up: bool = False
+    course: Underway | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        names = list(self.records)
+        stored = {
+            "sources": [[name, *record] for name, record in self.records.items()],
+            "present": self.present,
+            "now": self.now.to_json(names),
+            "size": self.size,
+            "begun": self.is_begun,
+            "summaries": self.by_summaries,
+            "steps": self.steps,
+            "rounded": self.is_rounded_up,
+            "course": self.course and _course_to_json(self.course, names),
+        }
+        return {key: value for key, value in stored.items() if value}
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "Places":
+        records = {
+            str(name): Record(str(rows), str(columns), str(costs), float(unit))
+            for name, rows, columns, costs, unit in stored["sources"]
+        }
+        names = list(records)
+        now = Position.from_json(stored["now"], names)
+        course = _course_from_json(stored["course"], names, now) if "course" in stored else None
+        for position in [now, course.mark.origin] if course else [now]:
+            if position.scrap is not None and not position.scrap.leg.sources() <= records.keys():
+                raise ValueError("it has draws of a source that it does not list")
+        return cls(
+            records,
+            arguments.whole("present", stored["present"], 1),
+            now,
+            arguments.whole("size", stored["size"], 1),
+            "begun" in stored,
+            "summaries" in stored,
+            arguments.whole("steps", stored["steps"], 1) if "steps" in stored else None,
+            "rounded" in stored,
+            course,
+        )
+
+
+def _course_to_json(course: Underway, names: Sequence[str]) -> list[Any]:
+    origin, delivered = course.mark
+    # Before any batch is delivered, the origin is the same as `now`.
+    stored_origin = origin.to_json(names) if delivered else None
+    return [stored_origin, delivered, setup_changes(course.setup), course.ranks, course.length]
+
+
+def _course_from_json(stored: Any, names: Sequence[str], now: Position) -> Underway:
+    origin, delivered, setup, ranks, length = stored
+    mark = Mark(Position.from_json(origin, names) if origin else now, arguments.whole("a count of batches", delivered))
+    checked_length = None if length is None else arguments.whole("length", length)
+    return Underway(mark, setup_from(setup), arguments.whole("ranks", ranks), checked_length)

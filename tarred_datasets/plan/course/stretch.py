@@ -1,0 +1,128 @@
+"""Some spots of one source, which can be cut at any weight without reading more than the shard at the cut."""
+
+import zlib
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.plan.course.corpus import Blocks, Corpus
+from tarred_datasets.plan.course.gauge import Gauge, Scale
+from tarred_datasets.plan.course.places import count_of
+from tarred_datasets.plan.hashing import Ints
+
+
+class Supply(Protocol):
+    """Draws in an order. Its *measure* counts them where batches are by count, and otherwise bounds their weight."""
+
+    @property
+    def count(self) -> int:
+        """How many draws there are, or about how many where only a replay would tell."""
+
+    @property
+    def measure(self) -> int: ...
+
+    def take(self, start: int, stop: int) -> Ints:
+        """The draws that begin in this part of the measure. They weigh no more than it does, but for the last."""
+
+
+class Stretch:
+    """A supply of the spots that `edges` give."""
+
+    def __init__(self, corpus: Corpus, seed: int | None, edges: Ints, gauge: Gauge) -> None:
+        self.corpus = corpus
+        self.edges = edges
+        self.count = count_of(edges)
+        self._seed = seed
+        self._gauge = gauge
+
+    @property
+    def measure(self) -> int:
+        return self.count if self._gauge.setup.by_count else int(self._weight_before[-1])
+
+    def take(self, start: int, stop: int) -> Ints:
+        return self.draws(self.draws_before(start), self.draws_before(stop))
+
+    def draws(self, start: int, stop: int) -> Ints:
+        """The draws from number `start` to before number `stop`."""
+        before, blocks = self.count_before, self.blocks
+        first, end = int(before.searchsorted(start, "right")) - 1, int(before.searchsorted(stop))
+        skipped = before[first:end] - blocks.starts[first:end]
+        starts = np.maximum(before[first:end], start) - skipped
+        stops = np.minimum(before[first + 1 : end + 1], stop) - skipped
+        occurrences = np.repeat(blocks.occurrences[first:end], stops - starts)
+        return self.corpus.rows_in(starts, stops) + occurrences * self._gauge.corpora.rows
+
+    def draws_before(self, measure: int) -> int:
+        if self._gauge.setup.by_count:
+            return measure
+        block = int(self._weight_before.searchsorted(measure, "right")) - 1
+        start, inside = int(self.count_before[block]), measure - int(self._weight_before[block])
+        if not inside:
+            return start
+        weights = self._gauge.weights(self.draws(start, int(self.count_before[block + 1])))
+        return start + begun_before(weights, inside, int(self._weight_before[block + 1] - self._weight_before[block]))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """Whole shards, and parts of shards where the spots begin or end within them."""
+        size, edges = self.corpus.lap_size, self.edges
+        first_lap = int(edges[0]) // size
+        laps = self.corpus.laps(self._seed, first_lap, ceil_div(int(edges[-1]), size))
+        spot_of_block = first_lap * size + np.cumsum(laps.stops - laps.starts) - (laps.stops - laps.starts)
+        cuts = np.union1d(edges, spot_of_block[(spot_of_block > edges[0]) & (spot_of_block < edges[-1])])
+        is_ours = edges.searchsorted(cuts[:-1], "right") % 2 == 1
+        spots, counts = cuts[:-1][is_ours], np.diff(cuts)[is_ours]
+        block = spot_of_block.searchsorted(spots, "right") - 1
+        starts = laps.starts[block] + spots - spot_of_block[block]
+        return Blocks(starts, starts + counts, laps.occurrences[block])
+
+    @cached_property
+    def count_before(self) -> Ints:
+        """The draws before each block, and then all."""
+        return np.concatenate([[0], np.cumsum(self.blocks.stops - self.blocks.starts)])
+
+    def block_weights(self, scale: Scale) -> Ints:
+        """A whole shard weighs what the scale says. The rows of a part are read, and weighed one by one."""
+        corpus, (starts, stops, _) = self.corpus, self.blocks
+        shard = corpus.shard_of(starts)
+        weights = scale.weights[shard]
+        parts = np.flatnonzero(stops - starts < corpus.shards.bounds[shard + 1] - corpus.shards.bounds[shard])
+        if len(parts):
+            counts = stops[parts] - starts[parts]
+            row_weights = self._gauge.weights(corpus.rows_in(starts[parts], stops[parts]))
+            weights[parts] = np.add.reduceat(row_weights, np.cumsum(counts) - counts)
+        return weights
+
+    @cached_property
+    def _weight_before(self) -> Ints:
+        return np.concatenate([[0], np.cumsum(self.block_weights(self._gauge.scale(self.corpus)))])
+
+
+class Gone:
+    """In place of the stretch of a source that was removed. It can be cut only by count, and its draws are below 0."""
+
+    def __init__(self, name: str, edges: Ints) -> None:
+        self.edges = edges
+        self._draw = gone_draw(name)
+        self.count = self.measure = count_of(edges)
+
+    def take(self, start: int, stop: int) -> Ints:
+        return np.full(stop - start, self._draw)
+
+    def draws(self, start: int, stop: int) -> Ints:
+        return self.take(start, stop)
+
+    def draws_before(self, measure: int) -> int:
+        return measure
+
+
+def gone_draw(name: str) -> int:
+    return -1 - zlib.crc32(name.encode(errors="replace"))
+
+
+def begun_before(weights: Ints, part: int, whole: int) -> int:
+    """How many rows begin within the first `part` of `whole`, if their weights are stretched to fill that."""
+    before = np.cumsum(weights) - weights
+    return int(before.searchsorted(ceil_div(part * int(weights.sum()), whole)))
