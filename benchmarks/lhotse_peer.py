@@ -6,9 +6,11 @@ Lhotse's `collate_audio` half. It is also lent soxr, which is faster than its ow
 
 import io
 import json
+import os
 import shutil
 import sys
 import tarfile
+from collections.abc import Callable
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -31,10 +33,7 @@ def version() -> str:
 
 
 def lhotse(corpus: Corpus, workers: int) -> Epoch:
-    """Call it only in a process of its own, where it takes the place of NeMo's Lhotse."""
-    for name in [name for name in sys.modules if name.partition(".")[0] == "lhotse"]:
-        del sys.modules[name]
-    sys.path.insert(0, str(FOLDER))
+    _take_over()
     from lhotse.audio import set_current_audio_backend
     from lhotse.shar.readers.indexed import LazyIndexedSharIterator
 
@@ -58,6 +57,49 @@ def lhotse(corpus: Corpus, workers: int) -> Epoch:
             return torch.from_numpy(audio), tokens[f"{cut.id}.{extension}"]
 
     return torch_loader(Clips(), workers, collate, shuffle=True)
+
+
+def copies(corpus: Corpus, folder: Path, count: int) -> Corpus:
+    """So many links to the corpus's first shard, as NeMo's layout in `folder` and as Shar in its `shar`."""
+    made = Corpus(folder, count)
+    if not Path(made.manifest).exists():
+        _take_over()
+        if not (corpus.folder / "shar").exists():
+            _write_shar(corpus, corpus.folder / "shar")
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "shar").mkdir(parents=True)
+        firsts = list((corpus.folder / "shar").glob("*.000000.*"))
+        for shard, path in enumerate(made.paths):
+            path.hardlink_to(corpus.paths[0])
+            for first in firsts:
+                (folder / "shar" / first.name.replace("000000", f"{shard:06}")).hardlink_to(first)
+        lines = [line for line in corpus.lines() if line["shard_id"] == 0]
+        with open(made.manifest, "w") as manifest:
+            manifest.writelines(json.dumps(line | {"shard_id": at}) + "\n" for at in range(count) for line in lines)
+    return made
+
+
+def indexed_start(corpus: Corpus, rank: int, world: int) -> Callable[[], object]:
+    """Imports Lhotse, and returns what opens the corpus's Shar and reads a rank's first 600 s in a shuffled order."""
+    _take_over()
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
+    from lhotse.shar.readers.indexed import LazyIndexedSharIterator
+
+    def start() -> object:
+        cuts = LazyIndexedSharIterator(in_dir=corpus.folder / "shar", shuffle=True)
+        stream, seconds = iter(cuts), 0.0
+        while seconds < 600:
+            seconds += next(stream).load_audio().shape[1] / RATE
+        return cuts
+
+    return start
+
+
+def _take_over() -> None:
+    """Call it only in a process of its own, where this Lhotse takes the place of NeMo's."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lhotse"]:
+        del sys.modules[name]
+    sys.path.insert(0, str(FOLDER))
 
 
 def _write_shar(corpus: Corpus, shar: Path) -> None:

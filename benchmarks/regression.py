@@ -118,7 +118,8 @@ def throughput(contenders: list[tuple[Path, bool]], formats: list[str]) -> None:
 
 
 def start_up(contenders: list[tuple[Path, bool]]) -> None:
-    million, states = isolated(partial(startup.build, 1_000_000)), [None] * len(contenders)
+    # From a million rows on the order is no longer the released one, so batches could not be compared.
+    million, states = isolated(partial(startup.build, 998_000)), [None] * len(contenders)
     for case in ("first time", "cached", "resumed at 90%"):
         speeds: list[list[float]] = [[] for _ in contenders]
         for _ in range(TURNS):
@@ -128,7 +129,7 @@ def start_up(contenders: list[tuple[Path, bool]]) -> None:
             for own, (seconds, _, _) in zip(speeds, results, strict=True):
                 own.append(1 / seconds)
             states = [late for _, _, late in results] if case == "first time" else states
-        show(f"A million lines, {case}", speeds, "s")
+        show(f"998,000 lines, {case}", speeds, "s")
 
 
 def main(commit: str, formats: list[str], starts: bool) -> None:

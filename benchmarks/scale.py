@@ -111,7 +111,10 @@ def show(name: str, work: Callable[[], Any]) -> None:
 def starts(shards: int) -> None:
     header(f"{shards * 4000:,} rows in {shards:,} shards", "Seconds", "Private MB held", "Peak resident MB")
     plain, mix = functools.partial(speech, shards), functools.partial(mixed, shards, [4, 3, 2, 1])
-    for name, make, changed in [("", plain, plain), ("Mix of 4: ", mix, functools.partial(mixed, shards, [1, 2, 3, 4]))]:
+    for name, make, changed in [
+        ("", plain, plain),
+        ("Mix of 4: ", mix, functools.partial(mixed, shards, [1, 2, 3, 4])),
+    ]:
         show(f"{name}first batch on 1,024 ranks, nothing cached", functools.partial(first_batch, make, 1024))
         show(f"{name}first batch on 1,024 ranks", functools.partial(first_batch, make, 1024))
         show(f"{name}first batch of epoch 7", functools.partial(first_batch, make, 1024, epoch=7))
@@ -136,14 +139,18 @@ def quality(shards: int, rows: int, world: int) -> list[object]:
             assert len(seconds) * seconds.max() <= CAP + 1e-6
             real, padded = real + seconds.sum(), padded + len(seconds) * seconds.max()
             in_batch.append(len({shard for shard, _ in places}))
-    total = sum(durations_of(shard % KINDS, rows).sum() for shard in range(min(shards, KINDS))) * shards / min(shards, KINDS)
+    total = (
+        sum(durations_of(shard % KINDS, rows).sum() for shard in range(min(shards, KINDS)))
+        * shards
+        / min(shards, KINDS)
+    )
     figures = f"{1 - real / padded:.2%}", f"{len(made) * world * CAP / total:.3f}", f"{np.mean(in_batch):.1f}"
     return [f"{shards * rows:,}", f"{shards:,}", f"{world:,}", *figures]
 
 
 def beside_lhotse(shards: int) -> None:
     """Both read real, indexed files: copies of one shard of 3 s clips. Lhotse's batches are by count."""
-    corpus = lhotse_peer.copies(corpora.clips("wav", 3), FOLDER / f"copies_{shards}", shards)
+    corpus = isolated(lambda: lhotse_peer.copies(corpora.clips("wav", 3), FOLDER / f"copies_{shards}", shards))
 
     def ours() -> object:
         dataset = td.AudioDataset(corpus.folder, sample_rate=16000, cache_dir=FOLDER / "cache")
@@ -152,19 +159,22 @@ def beside_lhotse(shards: int) -> None:
     count = isolated(lambda: ours()[0])
     header(f"{count:,} rows in {shards:,} shards on disk", "Seconds", "Private MB held", "Peak resident MB")
     show("Ours", ours)
-    seconds, held, peak = isolated(lambda: measured(lhotse_peer.indexed_start(corpus, count, 1023, 1024)))
+    seconds, held, peak = isolated(lambda: measured(lhotse_peer.indexed_start(corpus, 1023, 1024)))
     row(f"Lhotse {lhotse_peer.version()}, indexed", f"{seconds:.2f}", held, peak)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shards", type=int, default=250_000, help="of 4,000 rows each")
-    parser.add_argument("--parts", nargs="+", choices=["starts", "quality", "lhotse"], default=["starts", "quality", "lhotse"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=["starts", "quality", "lhotse"], default=["starts", "quality", "lhotse"]
+    )
     options = parser.parse_args()
     quieten()
     describe_machine(["pyarrow"])
     for name in td.__all__:  # Nothing is charged for imports.
         getattr(td, name)
+    pa.array([0])  # It imports pandas, where that is installed.
     shutil.rmtree(FOLDER / "cache", ignore_errors=True)
     FOLDER.mkdir(parents=True, exist_ok=True)
     soundfile.write(FOLDER / "clip.wav", np.zeros(40 * 16000, np.int16), 16000)
@@ -172,7 +182,13 @@ if __name__ == "__main__":
         starts(options.shards)
     if "quality" in options.parts:
         header("Rows", "Shards", "Ranks", "Padding", "Steps / ideal", "Shards per batch")
-        for case in [(options.shards, 4000, 1024), (7500, 4000, 64), (512, 64_000, 1024), (512, 4000, 8), (512, 4000, 1024)]:
+        for case in [
+            (options.shards, 4000, 1024),
+            (7500, 4000, 64),
+            (512, 64_000, 1024),
+            (512, 4000, 8),
+            (512, 4000, 1024),
+        ]:
             row(*isolated(functools.partial(quality, *case)))
     if "lhotse" in options.parts:
         beside_lhotse(10_000)

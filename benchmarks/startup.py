@@ -77,10 +77,8 @@ def first_batch(corpus: corpora.Corpus, state: dict | None = None, **options: An
 
 def late_state(corpus: corpora.Corpus) -> dict:
     made = loader(corpus)
-    next(iter(made))
-    state = made.state_dict()
-    state["segments"][0][0] = int(0.9 * len(made))
-    return state
+    made.skip(int(0.9 * len(made)))
+    return made.state_dict()
 
 
 def workers_by_epoch(corpus: corpora.Corpus) -> list[list[int]]:

@@ -71,7 +71,7 @@ def force_large(monkeypatch, window_rows=64):
     """Have small data planned as large data is, in windows of about so many rows."""
     for name, value in {
         "LARGE": 1,
-        "LEAST_WINDOW_DRAWS": 24,
+        "DRAWS_PER_SPARE": 3,
         "MOST_WINDOW_ROWS": window_rows,
         "LEAST_STEPS": 6,
     }.items():

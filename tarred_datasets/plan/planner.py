@@ -148,9 +148,9 @@ class Planner:
             deal = self._first_that_fits(deal, may_reuse_probe=False)
         return deal
 
-    def fitted(self, order: Ints, subseed: int, steps: int, size: int | None) -> Deal:
+    def fitted(self, order: Ints, subseed: int, steps: int, size: int | None, jitter: float = 1.0) -> Deal:
         """Plan an order in a given number of steps. If those are too few, the deal's `needed` says so."""
-        deal = self._deal(order, subseed, _Shape(steps, size))
+        deal = replace(self._deal(order, subseed, _Shape(steps, size)), jitter=jitter)
         return deal if size else self._first_that_fits(deal, may_reuse_probe=False)
 
     @functools.cached_property
@@ -245,7 +245,7 @@ class Planner:
     def _first_that_fits(self, deal: Deal, may_reuse_probe: bool) -> Deal:
         """The deal, or else the first fallback that needs no more than its steps. Each gives up more than the last."""
         has_jitter = self.setup.shuffle and self.setup.bucketing
-        for jitter in _JITTERS if has_jitter else [deal.jitter]:
+        for jitter in _JITTERS[_JITTERS.index(deal.jitter) :] if has_jitter else [deal.jitter]:
             attempt = replace(deal, jitter=jitter)
             if self._need(attempt) <= deal.steps:
                 return attempt

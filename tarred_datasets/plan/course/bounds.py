@@ -4,16 +4,44 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import ORDERS, Corpus
 from tarred_datasets.plan.course.gauge import Gauge, Scale
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import UNLIMITED, Recipe
 from tarred_datasets.plan.course.stretch import Stretch
+from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.limits import FULL_BATCH
+from tarred_datasets.plan.setup import Setup
 
 
-def heaviest_epoch(recipe: Recipe, start: Position, scales: Sequence[Scale], gauge: Gauge) -> int:
+def length_bounds(recipe: Recipe, start: Position, surveyor: Surveyor, setup: Setup) -> tuple[int, int]:
+    """The steps that suffice for every epoch from `start` on, and the most that each one has the draws to fill."""
+    corpora, gauge, size = surveyor.corpora, surveyor.gauge(setup), recipe.size
+    is_large = surveyor.is_large(size, setup)
+    scale_of = gauge.scale if is_large or corpora.rows >= sizes.LARGE else gauge.exact_scale
+    scales = list(map(scale_of, corpora.named.values()))
+    weight = _heaviest_epoch(recipe, start, scales, gauge)
+    if is_large:
+        steps = gauge.window_steps(weight, gauge.rounds(size)) + recipe.changes * (gauge.window_spare + 2)
+        return steps, most_window_steps(size, setup)
+    spare = ceil_div(gauge.spare_batches(scales, size), setup.streams)
+    steps = ceil_div(weight, FULL_BATCH * setup.streams) + spare
+    per_cut = spare + 1  # A further leg has spare steps of its own, and rounds up once more.
+    laps = sum(share / corpus.lap_size for share, corpus in zip(recipe.shares, corpora.named.values(), strict=True))
+    lap_cuts = 0 if corpora.is_one_dataset else min(int(laps) + 2, sizes.MOST_LAP_CUTS, steps // (2 * per_cut))
+    cuts = recipe.changes + lap_cuts
+    return steps + cuts * per_cut, size // setup.streams - cuts
+
+
+def most_window_steps(draws: int, setup: Setup) -> int:
+    """Every step needs a draw, and windows of one weight differ in how many they have. So a quarter is kept spare."""
+    return draws * 3 // 4 // setup.streams
+
+
+def _heaviest_epoch(recipe: Recipe, start: Position, scales: Sequence[Scale], gauge: Gauge) -> int:
     """Each source's draws at their mean weight, and what the heaviest stretch of so many weighs beyond that."""
     corpora = list(gauge.corpora.named.values())
     means = [int(scale.weights.sum()) / corpus.shards.rows for corpus, scale in zip(corpora, scales, strict=True)]

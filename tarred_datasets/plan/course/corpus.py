@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tarred_datasets.plan.course.places import distinct
 from tarred_datasets.plan.hashing import Floats, Ints, Use, derive, permutation
 from tarred_datasets.plan.histogram import Histogram
 from tarred_datasets.plan.order import Shards, spell_ranges
@@ -82,7 +83,7 @@ class Corpus:
 
     @cached_property
     def _bounds(self) -> Ints:
-        return np.unique(self.shards.bounds).astype(np.int64)  # Leaves out the empty shards.
+        return distinct(self.shards.bounds).astype(np.int64)  # Leaves out the empty shards.
 
     def _order(self, seed: int | None, kind: int) -> Ints:
         count = len(self._bounds) - 1
@@ -106,6 +107,11 @@ class Corpora:
     def shards(self) -> int:
         return sum(corpus.shards.shards for corpus in self.named.values())
 
+    @property
+    def is_one_dataset(self) -> bool:
+        """As against a Mix, even of one."""
+        return any(corpus.alone for corpus in self.named.values())
+
     def numbers_of(self, draws: Ints) -> Ints:
         """The number of each draw's source."""
         first_rows = [corpus.first_row for corpus in self.named.values()]
@@ -114,4 +120,4 @@ class Corpora:
     def count_shards(self, draws: Ints) -> int:
         """About how many shards the draws are from. It is exact unless a subset has put its rows in another order."""
         starts = np.concatenate([corpus.first_row + corpus.shards.bounds[:-1] for corpus in self.named.values()])
-        return len(np.unique(np.searchsorted(starts, draws % self.rows, side="right")))
+        return len(distinct(np.searchsorted(starts, draws % self.rows, side="right")))

@@ -1,6 +1,5 @@
 """The routes of one recipe under one set-up."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,18 +8,14 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.course import sizes
-from tarred_datasets.plan.course.bounds import heaviest_epoch
-from tarred_datasets.plan.course.cuts import Portions, leg_ends
-from tarred_datasets.plan.course.leftovers import Leftovers
-from tarred_datasets.plan.course.leg import Leg
-from tarred_datasets.plan.course.places import Place, part_of
+from tarred_datasets.plan.course.bounds import length_bounds, most_window_steps
+from tarred_datasets.plan.course.cuts import Portions
+from tarred_datasets.plan.course.drafting import Draft, Replica, draws_begun, draws_per_step
+from tarred_datasets.plan.course.places import Place
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import Recipe
 from tarred_datasets.plan.course.route import Route
 from tarred_datasets.plan.course.surveyor import LegPlan, Surveyor
-from tarred_datasets.plan.hashing import derive
-from tarred_datasets.plan.limits import FULL_BATCH
-from tarred_datasets.plan.mixing import apportion
 from tarred_datasets.plan.setup import Setup
 
 ONE_BY_ONE = 0
@@ -50,36 +45,26 @@ class Course:
         self._base = base
         self._ranks = ranks
         self._corpora = list(surveyor.corpora.named.values())
-        self._is_alone = self._corpora[0].alone
+        self._is_alone = surveyor.corpora.is_one_dataset
         if length is not None:
             self.length = length
 
     @cached_property
     def length(self) -> int:
         """The steps of every whole epoch under a padded cap, or `ONE_BY_ONE`."""
-        setup, size, gauge = self.setup, self.recipe.size, self.surveyor.gauge(self.setup)
-        start = self._base if self._base.starts_epoch else self.epoch_start(self._base, self._base.epoch + 1)
-        start = self.fresh(0) if self._is_alone else start
-        is_large = self.surveyor.is_large(size, setup)
-        by_summaries = is_large or self.surveyor.corpora.rows >= sizes.LARGE
-        scales = list(map(gauge.scale if by_summaries else gauge.exact_scale, self._corpora))
-        weight = heaviest_epoch(self.recipe, start, scales, gauge)
-        if is_large:
-            steps = gauge.window_steps(weight, gauge.rounds(size)) + self.recipe.changes * (gauge.window_spare + 2)
-            most = size * 3 // 4 // setup.streams  # Windows differ in their draws, and each needs one for every step.
+        setup, base = self.setup, self._base
+        if self._is_alone:
+            start = self.fresh(0)
         else:
-            per_leg = ceil_div(gauge.spare_batches(scales, size), setup.streams) + 1
-            steps = ceil_div(weight, FULL_BATCH * setup.streams) + per_leg - 1
-            laps = sum(share / corpus.lap_size for share, corpus in zip(self.recipe.shares, self._corpora, strict=True))
-            lap_cuts = 0 if self._is_alone else min(int(laps) + 2, sizes.MOST_LAP_CUTS, steps // (2 * per_leg))
-            steps += (self.recipe.changes + lap_cuts) * per_leg
-            most = size // setup.streams - self.recipe.changes - lap_cuts
-        if steps > most:
+            start = base if base.starts_epoch else self.epoch_start(base, base.epoch + 1)
+        least, most = length_bounds(self.recipe, start, self.surveyor, setup)
+        if least > most:
             return ONE_BY_ONE
-        if (is_large and setup.bucketing) or (portions := self._portions(start, 0)).total < size:
-            return steps
-        natural = sum(plan.leg.steps for plan in self._legs(start, portions, setup, 0, None, sizes.MOST_LAP_CUTS))
-        return min(max(steps, natural + natural // sizes.SLACK), most)
+        is_all_arithmetic = setup.bucketing and self.surveyor.is_large(self.recipe.size, setup)
+        if is_all_arithmetic or self._portions(start, 0).total < self.recipe.size:
+            return least
+        natural = sum(plan.leg.steps for plan in self._draft(start, setup, 0).legs())
+        return min(max(least, natural + natural // sizes.SLACK), most)
 
     def stream_steps(self, stream: int) -> int:
         """The steps of a whole epoch, without planning one."""
@@ -127,16 +112,11 @@ class Course:
         setup = self._whole_epoch_setup if is_whole else self.setup
         if self.by_steps:
             setup = replace(setup, drop_last=False, equal_steps=True)
-        legs, portions = self._legs_from(origin, setup, salt)
-        if any(
-            plan.leg.rounds and 4 * plan.leg.steps * setup.streams > 3 * plan.count
-            for plan in legs
-            if not plan.leg.size
-        ):
-            legs, portions = self._legs_from(origin, setup := _one_by_one(setup), salt)
-        if is_whole and not setup.by_count:
-            legs = self._filling_length(legs, origin, portions, salt)
-        due = {corpus.name: count for corpus, count in zip(self._corpora, portions.counts, strict=True)}
+        draft = self._draft(origin, setup, salt)
+        legs = draft.legs_in(self.length) if is_whole and not setup.by_count else draft.legs()
+        if not is_whole and any(map(_lacks_draws, legs)):
+            legs = self._draft(origin, _one_by_one(setup), salt).legs()
+        due = {corpus.name: count for corpus, count in zip(self._corpora, draft.portions.counts, strict=True)}
         start = replace(origin, due=None if self.by_steps else due)
         return Route(start, legs, setup.streams, keeps_places=not self._is_alone and not setup.replicate)
 
@@ -153,7 +133,7 @@ class Course:
 
     def _portions(self, origin: Position, begun: int) -> Portions:
         recipe, places = self.recipe, [origin.places[corpus.name] for corpus in self._corpora]
-        per_step = _per_step(self.setup)
+        per_step = draws_per_step(self.setup)
         if self.by_steps and self.setup.by_count:
             draws = ceil_div(begun + max(recipe.size, sizes.LEAST_STRIDE), per_step) * per_step - begun
         elif self.by_steps and self._is_alone:
@@ -167,120 +147,27 @@ class Course:
         portions = recipe.portions([place.used for place in places], draws, per_step, begun % per_step)
         return Portions(list(portions), len(places))
 
-    def _legs_from(self, origin: Position, setup: Setup, salt: int) -> tuple[list[LegPlan], Portions]:
+    def _draft(self, origin: Position, setup: Setup, salt: int) -> Draft:
         leftovers = origin.scrap and self.surveyor.leftovers(origin.scrap, setup, salt)
-        # Under replicate the ranks' leftovers differ in number, and all must take the same draws after them.
-        begun = leftovers.count if leftovers and not setup.replicate else 0
-        portions = self._portions(origin, begun)
-        wanted = self.recipe.size if origin.due is None else sum(origin.due.values())
-        if portions.total < (1 - begun if self.by_steps else wanted):
-            raise _spent(portions.total, setup.streams if self.by_steps else wanted)
-        return self._legs(origin, portions, setup, salt, leftovers, sizes.MOST_LAP_CUTS), portions
-
-    def _legs(
-        self, origin: Position, portions: Portions, setup: Setup, salt: int, leftovers: Leftovers | None, lap_cuts: int
-    ) -> list[LegPlan]:
-        """Each in its natural steps."""
-        places = [origin.places[corpus.name] for corpus in self._corpora]
-        cuts = list(portions.ends)
-        if not self.surveyor.is_large(portions.total, setup):
-            cuts += portions.lap_ends(places, [corpus.lap_size for corpus in self._corpora], lap_cuts)
-        begun = leftovers.count if leftovers and not setup.replicate else 0
-        if leftovers and not setup.replicate:
-            cuts.append(_top_up(origin, leftovers, setup))
-        for unit in dict.fromkeys([_per_step(setup), max(_per_step(setup), setup.streams)]):
-            ends = leg_ends(cuts, portions.total, unit, max(unit, setup.streams), begun)
-            legs = self._drafted(
-                origin, portions, [0, *ends] if leftovers and setup.replicate else ends, setup, salt, leftovers
-            )
-            # A leg that has to give each draw a batch of its own repeats some, unless the streams divide them.
-            if not any(plan.leg.size and plan.count % setup.streams for plan in legs[:-1]):
-                break
-        return legs
-
-    def _drafted(
-        self,
-        origin: Position,
-        portions: Portions,
-        ends: list[int],
-        setup: Setup,
-        salt: int,
-        leftovers: Leftovers | None,
-    ) -> list[LegPlan]:
-        spots = [origin.places[own.name].next(count) for own, count in zip(self._corpora, portions.counts, strict=True)]
-        legs: list[LegPlan] = []
-        before: Sequence[int] = [0] * len(spots)
-        for number, end in enumerate(ends):
-            after = portions.counts_before(end)
-            takes = {
-                corpus.name: part_of(own, start, stop)
-                for corpus, own, start, stop in zip(self._corpora, spots, before, after, strict=True)
-                if start < stop
-            }
-            scrap, before = None if number else origin.scrap, after
-            if not (takes or scrap):
-                continue
-            own_setup = replace(
-                setup,
-                costliest_first=setup.costliest_first and not number,
-                equal_steps=setup.equal_steps or end < portions.total,
-            )
-            subseed = derive(setup.seed, origin.epoch, origin.step, number)
-            leg = Leg(own_setup, origin.seed, subseed, self.recipe.in_turn, takes, scrap)
-            plan = self.surveyor.draft(leg, salt, leftovers if scrap else None)
-            legs.append(plan.settled(*self._agreed_shape(plan, salt)))
-        return legs
-
-    def _agreed_shape(self, plan: LegPlan, salt: int) -> tuple[int, int | None]:
-        """Under `replicate` all ranks have the same draws, unless those include what each one has left of a leg."""
-        setup = plan.leg.setup
-        if not setup.replicate:
-            return plan.natural_shape()
-        others = range(self._ranks if plan.leg.scrap else 1)
-        shapes = [(plan if other == salt else self.surveyor.draft(plan.leg, other)).natural_shape() for other in others]
-        # Ranks that may drop draws come down to the shortest. Otherwise all go up to the longest.
-        steps, size = (min if setup.drop_last and setup.by_count else max)(shapes, key=lambda shape: shape[0])
-        return steps, size if setup.by_count else None
-
-    def _filling_length(self, legs: list[LegPlan], origin: Position, portions: Portions, salt: int) -> list[LegPlan]:
-        """The legs of a whole epoch in exactly `length` steps. Cuts at the ends of laps give way if they do not fit."""
-        natural = least = [plan.leg.steps for plan in legs]
-        for lap_cuts in range(sizes.MOST_LAP_CUTS, -1, -1):
-            if lap_cuts < min(len(legs) - 1, sizes.MOST_LAP_CUTS):
-                legs = self._legs(origin, portions, self.setup, salt, None, lap_cuts)
-                natural = least = [plan.leg.steps for plan in legs]
-            if sum(least) > self.length:
-                least = [plan.fewest_steps() for plan in legs]
-            most = [max(plan.count // self.setup.streams, own) for plan, own in zip(legs, least, strict=True)]
-            if sum(least) <= self.length <= sum(most):
-                break
-        steps = _raised(_raised(least, natural, self.length), most, self.length)
-        return [plan.settled(own, None) for plan, own in zip(legs, steps, strict=True)]
+        portions = self._portions(origin, draws_begun(leftovers, setup))
+        if self.by_steps:
+            wanted = 0 if leftovers else setup.streams
+        else:
+            wanted = self.recipe.size if origin.due is None else sum(origin.due.values())
+        if portions.total < wanted and self.recipe.changes:
+            raise _spent(portions.total, wanted)
+        replica = Replica(salt, self._ranks)
+        return Draft(self.surveyor, setup, origin, leftovers, portions, self.recipe.in_turn, replica)
 
 
-def _per_step(setup: Setup) -> int:
-    return setup.batch_size * setup.streams if setup.by_count and setup.batch_size else 1
+def _lacks_draws(plan: LegPlan) -> bool:
+    leg = plan.leg
+    return bool(leg.rounds and not leg.size) and leg.steps > most_window_steps(plan.count, leg.setup)
 
 
 def _one_by_one(setup: Setup) -> Setup:
     kept = ("streams", "replicate", "seed", "shuffle", "window", "drop_last", "equal_steps")
     return Setup(batch_size=1, **{name: getattr(setup, name) for name in kept})
-
-
-def _top_up(origin: Position, leftovers: Leftovers, setup: Setup) -> int:
-    """How many new draws join the leftovers in their leg."""
-    if origin.scrap is None or not origin.scrap.leg.rounds or setup.by_count or not leftovers.count:
-        return 0
-    least = sizes.LEAST_STEPS * setup.streams * FULL_BATCH * leftovers.count // leftovers.measure
-    return max(least - leftovers.count, 0)
-
-
-def _raised(steps: list[int], limits: list[int], total: int) -> list[int]:
-    """The steps, raised towards their limits in proportion, until they sum to `total` or can rise no more."""
-    room = [max(limit - own, 0) for own, limit in zip(steps, limits, strict=True)]
-    if (lacking := min(total - sum(steps), sum(room))) <= 0:
-        return steps
-    return [own + more for own, more in zip(steps, apportion(lacking, room), strict=True)]
 
 
 def _spent(left: int, wanted: int) -> ConfigError:

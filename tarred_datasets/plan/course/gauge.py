@@ -14,7 +14,7 @@ from tarred_datasets.plan.limits import FULL_BATCH, SOURCE_NUMBER, Limits
 from tarred_datasets.plan.planner import window_rows
 from tarred_datasets.plan.setup import Setup
 
-_SHARDS_AT_ONCE = 4096  # Bounds the temporary copy of a histogram. No plan depends on it.
+_SHARDS_AT_ONCE = 512  # Bounds the temporary copy of a histogram. No plan depends on it.
 _ROWS_AT_ONCE = 1 << 20  # The same for rows.
 
 
@@ -36,11 +36,13 @@ def caps_of(setup: Setup) -> Setup:
 
 
 class Gauge:
-    def __init__(self, corpora: Corpora, setup: Setup) -> None:
+    """It adds to `scales`, which gauges of the same caps may share."""
+
+    def __init__(self, corpora: Corpora, setup: Setup, scales: dict[str, Scale]) -> None:
         self.corpora = corpora
         self.setup = setup
         self._caps = caps_of(setup)
-        self._scales: dict[str, Scale] = {}
+        self._scales = scales
 
     def weights(self, draws: Ints) -> Ints:
         """The part of a batch that each draw takes up."""

@@ -54,6 +54,12 @@ class Place:
         return Place(edges[times % 2 == 1])
 
 
+def distinct(values: Ints) -> Ints:
+    """`np.unique`, which from NumPy 2.3 on hashes, and is then far slower on values that are nearly sorted."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[np.diff(ordered, prepend=-1) > 0]
+
+
 def count_of(edges: Ints) -> int:
     return int((edges[1::2] - edges[::2]).sum())
 

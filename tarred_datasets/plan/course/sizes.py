@@ -12,7 +12,7 @@ MOST_WINDOW_ROWS = 1 << 18
 BATCHES_PER_SPARE = 100
 """A window has so many batches for each that it is allowed to spare, so that those cost 1% more steps."""
 
-SLACK = 64
+SLACK = 100
 """One more step in so many leaves room for the jitters that change who shares a batch."""
 
 LEAST_STEPS = 64
@@ -24,5 +24,5 @@ LEAST_STRIDE = 1 << 16
 MOST_LAP_CUTS = 8
 """An epoch is cut at so many ends of laps. Each cut makes windows smaller, and so adds padding."""
 
-LEAST_WINDOW_DRAWS = 256
-"""Streams with fewer draws each plan together even so, since their spare steps would outnumber the rest."""
+DRAWS_PER_SPARE = 16
+"""Streams with fewer draws than this for each spare step plan together even so, or those would be most steps."""

@@ -9,7 +9,7 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.course.corpus import Blocks, Corpus
 from tarred_datasets.plan.course.gauge import Gauge, Scale
-from tarred_datasets.plan.course.places import count_of
+from tarred_datasets.plan.course.places import count_of, distinct
 from tarred_datasets.plan.hashing import Ints
 
 
@@ -71,7 +71,9 @@ class Stretch:
         first_lap = int(edges[0]) // size
         laps = self.corpus.laps(self._seed, first_lap, ceil_div(int(edges[-1]), size))
         spot_of_block = first_lap * size + np.cumsum(laps.stops - laps.starts) - (laps.stops - laps.starts)
-        cuts = np.union1d(edges, spot_of_block[(spot_of_block > edges[0]) & (spot_of_block < edges[-1])])
+        cuts = distinct(
+            np.concatenate([edges, spot_of_block[(spot_of_block > edges[0]) & (spot_of_block < edges[-1])]])
+        )
         is_ours = edges.searchsorted(cuts[:-1], "right") % 2 == 1
         spots, counts = cuts[:-1][is_ours], np.diff(cuts)[is_ours]
         block = spot_of_block.searchsorted(spots, "right") - 1

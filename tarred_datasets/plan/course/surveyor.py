@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import Corpora
-from tarred_datasets.plan.course.gauge import Gauge
+from tarred_datasets.plan.course.gauge import Gauge, Scale, caps_of
 from tarred_datasets.plan.course.leftovers import Leftovers
 from tarred_datasets.plan.course.leg import Leg, Scrap
 from tarred_datasets.plan.course.places import count_of
@@ -24,11 +24,12 @@ class Surveyor:
         self.corpora = corpora
         self.planner = planner
         self._gauges: dict[Setup, Gauge] = {}
+        self._scales: dict[Setup, dict[str, Scale]] = {}
 
     def gauge(self, setup: Setup) -> Gauge:
         setup = replace(setup, equal_steps=True, costliest_first=False)  # Legs of one pass differ in these.
         if setup not in self._gauges:
-            self._gauges[setup] = Gauge(self.corpora, setup)
+            self._gauges[setup] = Gauge(self.corpora, setup, self._scales.setdefault(caps_of(setup), {}))
         return self._gauges[setup]
 
     def draft(self, leg: Leg, salt: int, leftovers: Leftovers | None = None) -> LegPlan:
@@ -41,8 +42,11 @@ class Surveyor:
         return self._plan(leg, salt, leftovers, frozenset())
 
     def is_large(self, draws: int, setup: Setup) -> bool:
-        """Under `replicate` each rank has all draws and an order of its own, so there is nothing to share out."""
-        return draws >= max(sizes.LARGE, sizes.LEAST_WINDOW_DRAWS * setup.streams) and not setup.replicate
+        """Whether so many draws are planned window by window. Under `replicate` there is nothing to share out."""
+        if draws < sizes.LARGE or setup.replicate:
+            return False
+        spare = 1 if setup.by_count else self.gauge(setup).window_spare
+        return draws >= sizes.DRAWS_PER_SPARE * spare * setup.streams
 
     def replay(self, leg: Leg, salt: int, without: frozenset[str] = frozenset()) -> LegPlan:
         """The plan that a leg had. The sources that `without` names count as gone, even if they are back."""

@@ -23,6 +23,7 @@ from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.mixing import spread
 from tarred_datasets.plan.planner import Planner
 
+_JITTER = 0.5  # Less than on small data, since a shard hardly ever shares a window with the same others again.
 _UNSORTED_SLACK = 32  # One more step in so many, where one trial window must speak for all.
 
 
@@ -174,7 +175,7 @@ class WindowedLeg:
         leg = self.leg
         planner, bundle = self._planner_of(stream, number)
         steps = leg.round_start(number + 1) - leg.round_start(number)
-        deal = planner.fitted(bundle.order, derive(leg.subseed, number, stream), steps, leg.size)
+        deal = planner.fitted(bundle.order, derive(leg.subseed, number, stream), steps, leg.size, _JITTER)
         if deal.pooled and deal.needed > steps:
             raise ConfigError(
                 f"Some samples need {deal.needed} batches, but the summaries of their shards allow for {steps}. "
