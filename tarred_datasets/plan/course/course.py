@@ -135,7 +135,8 @@ class Course:
         recipe, places = self.recipe, [origin.places[corpus.name] for corpus in self._corpora]
         per_step = draws_per_step(self.setup)
         if self.by_steps and self.setup.by_count:
-            draws = ceil_div(begun + max(recipe.size, sizes.LEAST_STRIDE), per_step) * per_step - begun
+            stride = max(recipe.size, min(sizes.LEAST_STRIDE, sizes.MOST_STRIDE_EPOCHS * recipe.size))
+            draws = ceil_div(begun + stride, per_step) * per_step - begun
         elif self.by_steps and self._is_alone:
             draws = places[0].unused_before((places[0].first // recipe.size + 1) * recipe.size)
         elif origin.due is None:
