@@ -9,20 +9,20 @@ from tarred_datasets.engine.timeline.base import Consumed, Steps
 from tarred_datasets.engine.timeline.epochs import no_steps
 from tarred_datasets.engine.timeline.makeup import Makeup
 from tarred_datasets.plan.course.changes import with_rounds_returned
+from tarred_datasets.plan.course.consumption import Consumption
 from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.itinerary import Itinerary, Mark
 from tarred_datasets.plan.course.places import Place
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.stored import Places, Record, Underway
 from tarred_datasets.plan.course.surveyor import Surveyor
-from tarred_datasets.plan.course.tally import Tally
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.schedule import Seat
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State
 
 
-class Run:
+class Journey:
     """What all passes share since the Loader was made or loaded: the sources, and the position that it began at.
 
     `names` are those by which states know the present sources, and `retired` has the others. `steps` is the Loader's.
@@ -48,7 +48,7 @@ class Run:
         self._courses: dict[tuple[Setup, int], Course] = {}
 
     @classmethod
-    def new(cls, makeup: Makeup, planner: type[Planner], steps: int | None, setup: Setup) -> "Run":
+    def new(cls, makeup: Makeup, planner: type[Planner], steps: int | None, setup: Setup) -> "Journey":
         start = Position(setup.seed if setup.shuffle else None, dict.fromkeys(makeup.names, Place()))
         return cls(makeup, planner, steps, makeup.names, {}, start)
 
@@ -81,14 +81,14 @@ class Run:
 class Courses:
     """The pass starts at `now`, or where an epoch was chosen since, at the start of that `target`."""
 
-    run: Run
+    run: Journey
     now: Position
     underway: Underway | None
     target: int | None = None
     _marks: dict[Seat, Mark] = field(default_factory=dict, init=False)
 
     @classmethod
-    def starting(cls, run: Run) -> "Courses":
+    def starting(cls, run: Journey) -> "Courses":
         return cls(run, run.start, run.underway)
 
     @property
@@ -153,11 +153,11 @@ class Courses:
     def consumed(self, seat: Seat, steps: Steps, taken: int) -> Consumed:
         assert isinstance(steps, Itinerary)
         run, makeup = self.run, self.makeup
-        tally, consumed = Tally(steps.position_after(taken), run.surveyor), Consumed()
+        consumption, consumed = Consumption(steps.position_after(taken), run.surveyor), Consumed()
         for source, corpus in zip(makeup.sources.sources, run.surveyor.corpora.named.values(), strict=True):
             means = {name: makeup.costs.mean(name, corpus.number) for name in makeup.amounts()}
-            amounts = {name: tally.amount(corpus, name, mean) for name, mean in means.items()}
-            consumed[source.name] = {"samples": tally.samples(corpus.name), **amounts}
+            amounts = {name: consumption.amount(corpus, name, mean) for name, mean in means.items()}
+            consumed[source.name] = {"samples": consumption.samples(corpus.name), **amounts}
         return consumed
 
     def _underway(self, mark: Mark, seat: Seat) -> Underway:

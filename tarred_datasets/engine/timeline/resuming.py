@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.reading.sources import Sources
 from tarred_datasets.engine.timeline.base import Timeline
-from tarred_datasets.engine.timeline.courses import Courses, Run
+from tarred_datasets.engine.timeline.courses import Courses, Journey
 from tarred_datasets.engine.timeline.epochs import Epochs
 from tarred_datasets.engine.timeline.makeup import Makeup
 from tarred_datasets.errors import StateError
@@ -30,7 +30,7 @@ def new_timeline(dataset: Dataset, sources: Sources, setup: Setup, steps: int | 
     if not (is_shared_out or steps or whole.recipe.changes):
         return Epochs(whole, newest_planner())
     makeup = Makeup(dataset, sources, by_summaries=True) if is_large else whole
-    return Courses.starting(Run.new(makeup, newest_planner(), steps, setup))
+    return Courses.starting(Journey.new(makeup, newest_planner(), steps, setup))
 
 
 def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
@@ -104,9 +104,9 @@ def _same_data(makeup: Makeup, state: State, seat: Seat, steps: int | None) -> T
         places = places or epochs.places(seat, epochs.pass_for(seat), 0, state)
     names = list(places.records)[: places.present]
     retired = dict(list(places.records.items())[places.present :])
-    run = Run(makeup, state.planner, steps, names, retired, places.now, places.course)
+    run = Journey(makeup, state.planner, steps, names, retired, places.now, places.course)
     if bool(places.steps) != bool(steps):
-        run = Run(makeup, state.planner, steps, names, retired, _recounted(run, places, seat))
+        run = Journey(makeup, state.planner, steps, names, retired, _recounted(run, places, seat))
     return Courses.starting(run)
 
 
@@ -129,7 +129,7 @@ def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps
             "strict=False to pass over those samples until their next lap."
         )
     retired = {name: record for name, record in places.records.items() if name in gone}
-    run = Run(makeup, state.planner, steps, found.names, retired, now)
+    run = Journey(makeup, state.planner, steps, found.names, retired, now)
     if unreplayable:
         now, is_lost = replace(now, scrap=None), now.scrap is not None
     else:
@@ -144,7 +144,7 @@ def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps
     now = changes.with_fresh_places(now, {*found.other_samples, *(set(found.names) - places.records.keys())})
     run.start = changes.under_recipe(now, places.size, makeup.recipe, found.names)
     if bool(places.steps) != bool(steps):
-        run = Run(makeup, state.planner, steps, found.names, retired, _recounted(run, places, seat))
+        run = Journey(makeup, state.planner, steps, found.names, retired, _recounted(run, places, seat))
     return Courses.starting(run)
 
 
@@ -191,11 +191,11 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-def _recounted(run: Run, places: Places, seat: Seat) -> Position:
+def _recounted(run: Journey, places: Places, seat: Seat) -> Position:
     """The run's start, where the state counted epochs and the Loader counts steps, or the other way round."""
     now = changes.with_rounds_returned(run.start, run.surveyor)
     if run.steps:
-        by_epochs = Run(run.makeup, run.planner, None, run.names, run.retired, now)
+        by_epochs = Journey(run.makeup, run.planner, None, run.names, run.retired, now)
         return replace(now, step=now.step + now.epoch * by_epochs.course(seat).stream_steps(0), due=None)
     size = run.makeup.recipe.size
     if run.makeup.mix is not None:

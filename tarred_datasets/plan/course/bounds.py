@@ -10,7 +10,7 @@ from tarred_datasets.plan.course.corpus import ORDERS, Corpus
 from tarred_datasets.plan.course.gauge import Gauge, Scale
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import UNLIMITED, Recipe
-from tarred_datasets.plan.course.stretch import Stretch
+from tarred_datasets.plan.course.stretch import SourceStretch
 from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.limits import FULL_BATCH
@@ -79,7 +79,7 @@ def _most_above_mean(
     most = max(_steepest(rows, weights, mean, count, any_length) for rows, weights in paths) + 2 * scale.excess
     if not is_even:
         uneven = place.next(place.unused_before(place.frontier) + min(count, size))
-        stretch = Stretch(corpus, start.seed, uneven, gauge)
+        stretch = SourceStretch(corpus, start.seed, uneven, gauge)
         own = _steepest(np.diff(stretch.count_before), stretch.block_weights(scale), mean, count, any_length)
         most = own + most if any_length else max(own + 4 * scale.excess, most)
     return min(most, count * (FULL_BATCH / scale.limits[0] + 1 - mean))

@@ -21,7 +21,7 @@ _USES_IN_A_LAP = 1 << 10  # Occurrences that a lap of drawn shards may give to o
 _MOST_LAPS = 1 << 20  # Keeps those occurrences below the ones that mark repeats.
 
 
-class Blocks(NamedTuple):
+class ShardParts(NamedTuple):
     """Ranges of a source's rows in shard order, each within one shard."""
 
     starts: Ints
@@ -59,17 +59,17 @@ class Corpus:
     def lap_size(self) -> int:
         return (self.sampled or self.shards).size
 
-    def laps(self, seed: int | None, first: int, stop: int) -> Blocks:
+    def laps(self, seed: int | None, first: int, stop: int) -> ShardParts:
         """The laps from `first` to before `stop`, one after another. No `seed` means unshuffled."""
         numbers = np.arange(first, stop)
         if self.sampled is not None:
             each = [self.sampled.ranges(seed, lap, 0) for lap in numbers.tolist()]
             starts, stops, uses = map(np.concatenate, zip(*each, strict=True))
             lap = np.repeat(numbers, [len(own[0]) for own in each])
-            return Blocks(starts, stops, lap % _MOST_LAPS * _USES_IN_A_LAP + np.minimum(uses, _USES_IN_A_LAP - 1))
+            return ShardParts(starts, stops, lap % _MOST_LAPS * _USES_IN_A_LAP + np.minimum(uses, _USES_IN_A_LAP - 1))
         kinds, kind_of_lap = np.unique(numbers if self.alone else numbers % ORDERS, return_inverse=True)
         shards = np.stack([self._order(seed, kind) for kind in kinds.tolist()])[kind_of_lap].ravel()
-        return Blocks(self._bounds[shards], self._bounds[shards + 1], np.repeat(numbers, len(self._bounds) - 1))
+        return ShardParts(self._bounds[shards], self._bounds[shards + 1], np.repeat(numbers, len(self._bounds) - 1))
 
     def shard_of(self, places: Ints) -> Ints:
         """The shard of each place in shard order, as `shards.bounds` numbers it."""

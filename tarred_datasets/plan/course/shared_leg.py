@@ -13,7 +13,7 @@ from tarred_datasets.plan.course.bundle import Bundle
 from tarred_datasets.plan.course.corpus import Corpora
 from tarred_datasets.plan.course.leg import Leg
 from tarred_datasets.plan.course.places import edges_of, spelled
-from tarred_datasets.plan.course.stretch import Stretch, Supply
+from tarred_datasets.plan.course.stretch import SourceStretch, Supply
 from tarred_datasets.plan.deal import Deal
 from tarred_datasets.plan.hashing import Ints, Use, derive, hashes
 from tarred_datasets.plan.planner import Planner
@@ -27,7 +27,7 @@ class SharedLeg:
     def __init__(
         self,
         leg: Leg,
-        stretches: Mapping[str, Stretch],
+        stretches: Mapping[str, SourceStretch],
         leftovers: Supply | None,
         corpora: Corpora,
         planner: type[Planner],
@@ -92,7 +92,7 @@ class SharedLeg:
             start += stretch.count
         return left
 
-    def _shard_order(self, stretch: Stretch) -> Ints:
+    def _shard_order(self, stretch: SourceStretch) -> Ints:
         """The stretch's draws by their numbers, with the shards of each lap shuffled once more."""
         if not self.leg.setup.shuffle:
             return np.arange(stretch.count)

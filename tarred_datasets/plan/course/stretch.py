@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from tarred_datasets.arithmetic import ceil_div
-from tarred_datasets.plan.course.corpus import Blocks, Corpus
+from tarred_datasets.plan.course.corpus import Corpus, ShardParts
 from tarred_datasets.plan.course.gauge import Gauge, Scale
 from tarred_datasets.plan.course.places import count_of, distinct
 from tarred_datasets.plan.hashing import Ints
@@ -27,7 +27,7 @@ class Supply(Protocol):
         """The draws that begin in this part of the measure. They weigh no more than it does, but for the last."""
 
 
-class Stretch:
+class SourceStretch:
     """A supply of the spots that `edges` give."""
 
     def __init__(self, corpus: Corpus, seed: int | None, edges: Ints, gauge: Gauge) -> None:
@@ -65,7 +65,7 @@ class Stretch:
         return start + begun_before(weights, inside, int(self._weight_before[block + 1] - self._weight_before[block]))
 
     @cached_property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> ShardParts:
         """Whole shards, and parts of shards where the spots begin or end within them."""
         size, edges = self.corpus.lap_size, self.edges
         first_lap = int(edges[0]) // size
@@ -78,7 +78,7 @@ class Stretch:
         spots, counts = cuts[:-1][is_ours], np.diff(cuts)[is_ours]
         block = spot_of_block.searchsorted(spots, "right") - 1
         starts = laps.starts[block] + spots - spot_of_block[block]
-        return Blocks(starts, starts + counts, laps.occurrences[block])
+        return ShardParts(starts, starts + counts, laps.occurrences[block])
 
     @cached_property
     def count_before(self) -> Ints:

@@ -9,7 +9,7 @@ from tarred_datasets.plan.course.leftovers import Leftovers
 from tarred_datasets.plan.course.leg import Leg, Scrap
 from tarred_datasets.plan.course.places import count_of
 from tarred_datasets.plan.course.shared_leg import SharedLeg
-from tarred_datasets.plan.course.stretch import Gone, Stretch
+from tarred_datasets.plan.course.stretch import Gone, SourceStretch
 from tarred_datasets.plan.course.windowed_leg import WindowedLeg
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
@@ -59,7 +59,7 @@ class Surveyor:
     def _plan(self, leg: Leg, salt: int, leftovers: Leftovers | None, without: frozenset[str]) -> LegPlan:
         gauge, named = self.gauge(leg.setup), self.corpora.named
         present = {
-            name: Stretch(named[name], leg.seed, edges, gauge)
+            name: SourceStretch(named[name], leg.seed, edges, gauge)
             for name, edges in leg.takes.items()
             if name in named and name not in without
         }

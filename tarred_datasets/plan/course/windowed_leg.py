@@ -18,7 +18,7 @@ from tarred_datasets.plan.course.bundle import Bundle
 from tarred_datasets.plan.course.gauge import Gauge
 from tarred_datasets.plan.course.leg import Leg
 from tarred_datasets.plan.course.places import part_of
-from tarred_datasets.plan.course.stretch import Gone, Stretch, Supply
+from tarred_datasets.plan.course.stretch import Gone, SourceStretch, Supply
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.mixing import spread
 from tarred_datasets.plan.planner import Planner
@@ -31,7 +31,7 @@ class WindowedLeg:
     def __init__(
         self,
         leg: Leg,
-        stretches: Mapping[str, Stretch | Gone],
+        stretches: Mapping[str, SourceStretch | Gone],
         leftovers: Supply | None,
         gauge: Gauge,
         planner: type[Planner],
@@ -148,7 +148,7 @@ class WindowedLeg:
 
     def _lanes(self, supply: Supply) -> int:
         """From how many distant places a window takes its share of a supply, so that it draws on enough shards."""
-        if not (self.leg.setup.shuffle and isinstance(supply, Stretch)):
+        if not (self.leg.setup.shuffle and isinstance(supply, SourceStretch)):
             return 1
         shards, windows = supply.corpus.shards, self.leg.rounds * self.leg.setup.streams
         windows_per_shard = ceil_div(sizes.LEAST_WINDOW_SHARDS * shards.rows * windows, shards.shards * self.count)

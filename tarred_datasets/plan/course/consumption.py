@@ -10,14 +10,14 @@ from tarred_datasets.plan.course.corpus import Corpus
 from tarred_datasets.plan.course.leg import Scrap
 from tarred_datasets.plan.course.places import NO_SPOTS, count_of
 from tarred_datasets.plan.course.position import Position
-from tarred_datasets.plan.course.stretch import Stretch
+from tarred_datasets.plan.course.stretch import SourceStretch
 from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.mixing import apportion
 from tarred_datasets.plan.setup import Setup
 
 
-class Tally:
+class Consumption:
     """Exact for small data. On large data, a begun window and the costs of partial laps are estimated."""
 
     def __init__(self, position: Position, surveyor: Surveyor) -> None:
@@ -46,7 +46,7 @@ class Tally:
         unused = [self._left[corpora.numbers_of(self._left) == corpus.number]]
         if count := place.unused_before(lap_end):
             gauge = self._surveyor.gauge(Setup(batch_size=1))
-            unused.append(Stretch(corpus, self._position.seed, place.next(count), gauge).draws(0, count))
+            unused.append(SourceStretch(corpus, self._position.seed, place.next(count), gauge).draws(0, count))
         costs = corpora.costs.costs_at(cost, np.concatenate(unused) % corpora.rows)
         return (lap_end + self._position.surplus.get(corpus.name, 0)) * mean - float(costs.sum(dtype=float))
 
