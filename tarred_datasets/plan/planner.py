@@ -89,7 +89,7 @@ class Planner:
         self.setup = setup
         self.costs = costs
         self.limits = Limits(setup, costs, population.rows)
-        self._seed = setup.seed if setup.shuffle else None
+        self._seed = setup.order_seed
         self._needed: dict[tuple[int, float, bytes], int] = {}
         self._latest: _Latest | None = None
 

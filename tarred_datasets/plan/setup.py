@@ -86,6 +86,11 @@ class Setup:
         return not (self.batch_duration or self.batch_tokens or self.bucket_duration_bins or self.source_batch_size)
 
     @property
+    def order_seed(self) -> int | None:
+        """What shards are shuffled by, or None if they are not."""
+        return self.seed if self.shuffle else None
+
+    @property
     def length(self) -> str:
         """The cost that samples are sorted by, and that padding is measured in."""
         if self.batch_duration or self.bucket_duration_bins:

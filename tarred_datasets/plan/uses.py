@@ -10,7 +10,7 @@ from tarred_datasets.plan.sampling import Sampled
 
 def uses_before(planner: Planner, epoch: int) -> Ints:
     """By all epochs before this one."""
-    population, seed = planner.population, planner.setup.seed if planner.setup.shuffle else None
+    population, seed = planner.population, planner.setup.order_seed
     if isinstance(population, Sampled):
         uses = np.zeros(population.rows, np.int64)
         for earlier in range(epoch):

@@ -8,7 +8,7 @@ from typing import Any
 from tarred_datasets.engine.timeline.base import Consumed, Steps
 from tarred_datasets.engine.timeline.epochs import no_steps
 from tarred_datasets.engine.timeline.makeup import Makeup
-from tarred_datasets.plan.course.changes import with_rounds_returned
+from tarred_datasets.plan.course.changes import with_rounds_returned, with_seed
 from tarred_datasets.plan.course.consumption import Consumption
 from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.itinerary import Itinerary, Mark
@@ -49,7 +49,7 @@ class Journey:
 
     @classmethod
     def new(cls, makeup: Makeup, planner: type[Planner], steps: int | None, setup: Setup) -> "Journey":
-        start = Position(setup.seed if setup.shuffle else None, dict.fromkeys(makeup.names, Place()))
+        start = Position(setup.order_seed, dict.fromkeys(makeup.names, Place()))
         return cls(makeup, planner, steps, makeup.names, {}, start)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class Journey:
         """Where a course that is under way goes on, or else where a new one starts."""
         if underway is not None and underway.goes_on_for(seat):
             return underway.mark
-        return Mark(with_rounds_returned(now, self.surveyor))
+        return Mark(with_seed(with_rounds_returned(now, self.surveyor), seat.setup.order_seed, self.surveyor.corpora))
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Epochs:
         is_rounded_up = bool(state.history) and setup.replicate
         epoch = self.epoch + is_rounded_up
         uses = uses_before(steps.planner.under(setup), epoch) if setup.replicate else steps.uses(taken)
-        seed, corpora = setup.seed if setup.shuffle else None, makeup.corpora(makeup.names).named
+        seed, corpora = setup.order_seed, makeup.corpora(makeup.names).named
         places = {
             name: place_of(corpus, seed, own)
             for (name, corpus), own in zip(corpora.items(), self._by_source(uses), strict=True)

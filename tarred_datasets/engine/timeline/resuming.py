@@ -96,10 +96,7 @@ def _same_data(makeup: Makeup, state: State, seat: Seat, steps: int | None) -> T
     places = state.places
     if places is None or places.course is None:
         epochs = Epochs(makeup, state.planner, state.epoch, state.history, state.surplus)
-        # The seed of a Mix says which samples each epoch takes, so under another they must follow from its places.
-        seed = seat.setup.seed if seat.setup.shuffle else None
-        is_reseeded = places is not None and places.now.seed != seed and not places.is_rounded_up
-        if not (steps or is_reseeded):
+        if not (steps or _loses_its_places(makeup, state, seat.setup)):
             return epochs
         places = places or epochs.places(seat, epochs.pass_for(seat), 0, state)
     names = list(places.records)[: places.present]
@@ -108,6 +105,15 @@ def _same_data(makeup: Makeup, state: State, seat: Seat, steps: int | None) -> T
     if bool(places.steps) != bool(steps):
         run = Journey(makeup, state.planner, steps, names, retired, _recounted(run, places, seat))
     return Courses.starting(run)
+
+
+def _loses_its_places(makeup: Makeup, state: State, setup: Setup) -> bool:
+    """Where an epoch of a Mix takes part of a lap, the seed says which part. So under another, laps would overlap."""
+    places = state.places
+    if places is None or places.is_rounded_up or places.now.seed == setup.order_seed:
+        return False
+    shares = zip(makeup.recipe.shares, makeup.sources.sources, strict=True)
+    return bool(state.epoch or state.history) and any(share % source.size for share, source in shares)
 
 
 def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps: int | None, strict: bool) -> Timeline:

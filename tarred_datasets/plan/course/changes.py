@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tarred_datasets.plan.course.corpus import Corpora
 from tarred_datasets.plan.course.places import Place
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import Recipe
@@ -31,6 +32,16 @@ def without_sources(position: Position, gone: set[str], surveyor: Surveyor) -> t
     if position.scrap is None or scrap.leg.replays_without(gone):
         return position, False
     return replace(position, scrap=None), True
+
+
+def with_seed(position: Position, seed: int | None, corpora: Corpora) -> Position:
+    """The laps take up another seed only if none is under way, since a place means nothing in another order."""
+    sizes = {name: corpus.lap_size for name, corpus in corpora.named.items()}
+    is_between_laps = all(
+        name in sizes and len(place.edges) == 1 and not place.first % sizes[name]
+        for name, place in position.places.items()
+    )
+    return replace(position, seed=seed) if is_between_laps else position
 
 
 def with_fresh_places(position: Position, names: set[str]) -> Position:

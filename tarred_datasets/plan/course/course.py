@@ -77,7 +77,7 @@ class Course:
 
     def fresh(self, epoch: int) -> Position:
         """The start of an epoch, had the run always been on this course."""
-        start = Position(self.setup.seed if self.setup.shuffle else None, dict.fromkeys(self._base.places, Place()))
+        start = Position(self.setup.order_seed, dict.fromkeys(self._base.places, Place()))
         return self.epoch_start(start, epoch) if epoch else start
 
     def epoch_start(self, earlier: Position, epoch: int) -> Position:
