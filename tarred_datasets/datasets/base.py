@@ -1,6 +1,6 @@
 """The base of every kind of dataset, ours and users' own."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Unpack
 
@@ -57,7 +57,7 @@ class TarredDataset(CatalogDataset):
         return np.asarray(self.rows.column(column).to_numpy(zero_copy_only=False), float)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return self._column_by_shard(name) if self._has_cost_of(TarredDataset) else None
+        return self._column_by_shard(name) if self._has_cost(TarredDataset.cost) else None
 
     def _column_by_shard(self, name: str) -> ShardCost | None:
         if (column := self._cost_column(name)) is None:
@@ -65,9 +65,9 @@ class TarredDataset(CatalogDataset):
         histogram = self.rows.histogram(column)
         return None if histogram is None else ShardCost(histogram, partial(self.rows.numbers_of, column))
 
-    def _has_cost_of(self, owner: type["TarredDataset"]) -> bool:
-        """Whether no subclass or assignment has replaced the `cost` of that class."""
-        return getattr(self.cost, "__func__", None) is owner.cost
+    def _has_cost(self, cost: Callable[..., Floats]) -> bool:
+        """Whether no subclass or assignment has replaced that method."""
+        return getattr(self.cost, "__func__", None) is cost
 
     def _cost_column(self, name: str) -> str | None:
         for column in [name, Cost.DURATION.value] if name in (Cost.LENGTH, Cost.SECONDS) else [name]:

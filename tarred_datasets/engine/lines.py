@@ -1,6 +1,6 @@
 """A table that is read one value at a time, and a line of it as a mapping."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -117,11 +117,16 @@ class Line(Mapping[str, Any]):
     def entry(self) -> int:
         return self.lines.entry(self.number)
 
-    @property
-    def key(self) -> str:
-        return self.lines.key(self.number)
 
+class LineBatch:
+    """Line `numbers[i]` of `tables[i]`, for each i. A field of all can be read with no object for each line."""
 
-def values_of(lines: list[Line], name: str) -> list[Any]:
-    """One field of many lines, as it is stored: a column of numbers has NaN for none."""
-    return [line.lines.field[name](line.number) for line in lines]
+    def __init__(self, tables: Sequence[Lines], numbers: Sequence[int]) -> None:
+        self._tables, self._numbers = tables, numbers
+
+    def __iter__(self) -> Iterator[Line]:
+        return map(Line, self._tables, self._numbers)
+
+    def values(self, name: str) -> list[Any]:
+        """As they are stored: a column of numbers has NaN for none."""
+        return [table.field[name](number) for table, number in zip(self._tables, self._numbers, strict=True)]

@@ -23,7 +23,6 @@ from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, Span
-from tarred_datasets.storage.member_columns import MemberColumns
 
 _REMEMBERED_SHARDS = 1024  # No fewer than any catalog remembers, so that a shard which it has forgotten is met anew.
 
@@ -97,9 +96,6 @@ class Rows:
 
     def member(self, row: int, files: OpenFiles) -> Member:
         return self.main(self.members(row, files))
-
-    def main_members(self, rows: list[int], files: OpenFiles) -> MemberColumns:
-        return MemberColumns.of([self.member(row, files) for row in rows], files)
 
     def file_id(self, row: int) -> str:
         return str(self.line(row)[FILE_ID])

@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from tarred_datasets.storage.blocks import serialised
 
 _RUN_BYTES = 256 << 10  # The least that is read back at a time.
 
-Keys = NDArray[np.int64]
+Keys = NDArray[np.integer[Any]]
 
 
 class Spill:

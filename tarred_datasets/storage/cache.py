@@ -7,9 +7,7 @@ import itertools
 import json
 import os
 import re
-import secrets
 import shutil
-import socket
 import struct
 import warnings
 import weakref
@@ -27,16 +25,16 @@ from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.fetch import locks
 from tarred_datasets.storage.fetch.entries import room_taken
 from tarred_datasets.storage.fetch.origins import Origin
-from tarred_datasets.storage.fetch.space import Space, remove, spare_cache
+from tarred_datasets.storage.fetch.space import Space, remove
 from tarred_datasets.storage.patterns import PathLike
+from tarred_datasets.storage.runs import RUN, end_run, new_run, remove_ended
 
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
 
-_RUN = re.compile(r"run-\w+-\d+-\w+-")
 _OURS = re.compile(
-    rf"\w+/({_RUN.pattern})?[0-9a-f]{{40}}(\.(arrow|shard|lock|(\d+\.)?partial)|(\.\d+\.partial)?/.*)"
+    rf"\w+/({RUN.pattern})?[0-9a-f]{{40}}(\.(arrow|shard|lock|(\d+\.)?partial)|(\.\d+\.partial)?/.*)"
     r"|tokenizers/[0-9a-f]{32}.*"
 )
 _held: dict[Path, int] = {}
@@ -66,7 +64,7 @@ class Cache:
         self.folder = Path(chosen).expanduser().absolute()
         size = os.environ.get("TARRED_CACHE_SIZE") or None if size is None else size
         self.space = Space(self.folder / "shards", None if size is None else arguments.size("cache_size", size))
-        self._run = f"run-{_host()}-{os.getpid()}-{secrets.token_hex(6)}-"
+        self._run = new_run()
         self._swept = False
 
     def name(self, key: object, this_run: bool = False) -> str:
@@ -74,14 +72,14 @@ class Cache:
         runs = [self._run] if this_run else []
 
         def origin_key(origin: Origin) -> str:
-            runs.extend(_RUN.findall(origin.key))
+            runs.extend(RUN.findall(origin.key))
             return origin.key
 
         text = json.dumps([FORMAT_VERSION, key], default=origin_key)
         if this_run and not self._swept:
             self._swept = True
-            _remove_runs(self.folder, _has_ended)
-            weakref.finalize(self.space, _end_run, self.folder, self._run, os.getpid())
+            remove_ended(self.folder)
+            weakref.finalize(self.space, end_run, self.folder, self._run, os.getpid())
         return "".join(runs[:1]) + hashlib.sha256(text.encode()).hexdigest()[:40]
 
     def table(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
@@ -179,30 +177,6 @@ class Cache:
             "start builds its indexes again. Point cache_dir or TARRED_CACHE_DIR at a writable folder.",
             stacklevel=1,
         )
-
-
-def _host() -> str:
-    return f"{zlib.crc32(socket.gethostname().encode()):x}"
-
-
-def _has_ended(name: str) -> bool:
-    _, host, process, _ = name.split("-", 3)
-    try:
-        os.kill(int(process), 0)
-    except (OSError, OverflowError) as error:
-        return host == _host() and not isinstance(error, PermissionError)
-    return False
-
-
-def _end_run(folder: Path, run: str, owner: int) -> None:
-    if os.getpid() == owner:
-        _remove_runs(folder, lambda name: name.startswith(run))
-
-
-def _remove_runs(folder: Path, is_over: Callable[[str], bool]) -> None:
-    for path in (*folder.glob("*/run-*"), *spare_cache().glob("*/run-*")):
-        if _RUN.match(path.name) and is_over(path.name):
-            remove(path, empty=path.suffix != ".arrow")
 
 
 @contextlib.contextmanager

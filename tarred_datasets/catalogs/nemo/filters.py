@@ -26,7 +26,7 @@ class LineFilter(NamedTuple):
     stop: int | None = None
 
     def keeps(self, listing: Listing) -> Mask:
-        return self._reasons(listing) == len(REASONS)
+        return np.equal(self._reasons(listing), len(REASONS))
 
     def tally(self, manifest: PagedManifest) -> Tally:
         """The durations of each page's kept lines. The others are counted under their reasons, if there are any."""

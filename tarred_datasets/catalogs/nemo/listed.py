@@ -17,7 +17,7 @@ from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.pages import Listing
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.catalog import Catalog
-from tarred_datasets.engine.lines import FILE_ID, Line
+from tarred_datasets.engine.lines import FILE_ID, Line, LineBatch
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
@@ -27,7 +27,9 @@ from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
 from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
+from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Span
+from tarred_datasets.storage.member_columns import MemberColumns
 
 AUDIO = "audio"
 """The name of a row's clip among its members."""
@@ -79,6 +81,16 @@ class ListedCatalog(Catalog):
         return ListedRows(self, selection, {})
 
 
+class PageView(NamedTuple):
+    """A page whose `kept` lines are the rows from `first` on. Its shard has so many lines `before` it."""
+
+    page: LinePage
+    first: int
+    kept: Sequence[int]
+    shard: int
+    before: int
+
+
 class ListedRows(Rows):
     """The kept lines in shard order. An entry is a line of the manifest, so no filter changes a key."""
 
@@ -94,7 +106,7 @@ class ListedRows(Rows):
         used = np.flatnonzero((counts > 0) & (shards >= 0))
         self.pages: Ints = used[np.argsort(shards[used], kind="stable")]  # Those with rows, in the rows' order.
         self._bounds: list[int] = [0, *np.cumsum(counts[self.pages]).tolist()]
-        self._views: Recent[int, _View] = Recent(self.manifest.pages.remembered)
+        self._views: Recent[int, PageView] = Recent(self.manifest.pages.remembered)
         self.shard_bounds = catalog.shard_bounds(counts)
         self.filtered = {**selection.filtered, **filtered}
         if self.filtered:
@@ -115,6 +127,19 @@ class ListedRows(Rows):
         page, first, kept, _, _ = self._views.get(at) or self._view(at)
         return Line(page, kept[row - first])
 
+    def together(self, rows: list[int], files: OpenFiles) -> tuple[MemberColumns, LineBatch]:
+        """The main members and the lines of many rows."""
+        bounds, known = self._bounds, self._views.get
+        views = [known(at := bisect.bisect_right(bounds, row) - 1) or self._view(at) for row in rows]
+        numbers = [view.kept[row - view.first] for view, row in zip(views, rows, strict=True)]
+        if (members := self._known_members(views, numbers, files)) is None:
+            members = MemberColumns.of([self.member(row, files) for row in rows], files)
+        return members, LineBatch([view.page for view in views], numbers)
+
+    def _known_members(self, views: list[PageView], numbers: list[int], files: OpenFiles) -> MemberColumns | None:
+        """The members of those lines of those pages, if there is a quicker way than row by row."""
+        return None
+
     def spans(self, shard: int, number: int) -> Mapping[str, Span]:
         return self.catalog.members(shard, number)  # Ours need no check.
 
@@ -132,7 +157,8 @@ class ListedRows(Rows):
         return Listing(listing.lines[kept], listing.durations[kept], listing.skipped[kept])
 
     def sample_key(self, row: int) -> str:
-        return self.line(row).key
+        line = self.line(row)
+        return line.lines.key(line.number)
 
     def place(self, row: int) -> str:
         return self.line(row).place
@@ -205,20 +231,10 @@ class ListedRows(Rows):
             return self.kept_listing(page).durations
         return np.asarray(self.manifest.pages.table(page)[column].to_numpy(), float)[self.kept.in_page(page)]
 
-    def _view(self, at: int) -> "_View":
+    def _view(self, at: int) -> PageView:
         number, catalog = self.pages.item(at), self.catalog
         page, (first, stop) = self.manifest.page(number), self._bounds[at : at + 2]
         kept = range(stop - first) if len(page.table) == stop - first else memoryview(self.kept.in_page(number).data)
         shard = catalog.shard_of_page.item(number)
         before = catalog.page_starts[number] - catalog.page_starts[catalog.firsts.item(shard)]
-        return self._views.remember(at, _View(page, first, kept, shard, before))
-
-
-class _View(NamedTuple):
-    """A page whose `kept` lines are the rows from `first` on. Its shard has so many lines `before` it."""
-
-    page: LinePage
-    first: int
-    kept: Sequence[int]
-    shard: int
-    before: int
+        return self._views.remember(at, PageView(page, first, kept, shard, before))

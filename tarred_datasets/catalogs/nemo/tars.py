@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tarred_datasets.catalogs.nemo.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout, shards_by_id
-from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows
+from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, PageView
 from tarred_datasets.catalogs.nemo.matching import Mismatch, match_with_links
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
@@ -123,21 +123,21 @@ def _grouped_by_tar(manifest: PagedManifest, tars: list[File], storage: Storage)
 class _TarRows(ListedRows):
     catalog: ManifestTars
 
-    def main_members(self, rows: list[int], files: OpenFiles) -> MemberColumns:
+    def _known_members(self, views: list[PageView], numbers: list[int], files: OpenFiles) -> MemberColumns | None:
         """Straight from the join, if all their shards are known and wholly sound."""
         places, spans, known = [], [], self.catalog._joined
-        for shard, number in map(self.locate, rows):
-            joined = known.get(shard)
+        for view, number in zip(views, numbers, strict=True):
+            joined = known.get(view.shard)
             if joined is None or not joined.is_sound:
-                return super().main_members(rows, files)
+                return None
             places.append(joined.file)
-            spans.append(_SPAN.unpack_from(joined.spans, _SPAN.size * number))
+            spans.append(_SPAN.unpack_from(joined.spans, _SPAN.size * (view.before + number)))
         starts, sizes, crcs = zip(*spans, strict=True)
         return MemberColumns(
             files,
             places,
-            lambda at: self.line(rows[at])["audio_filepath"],
+            lambda at: views[at].page.field["audio_filepath"](numbers[at]),
             starts,
             sizes,
-            crcs if self.verify_checksums else [NO_CRC] * len(rows),
+            crcs if self.verify_checksums else [NO_CRC] * len(views),
         )

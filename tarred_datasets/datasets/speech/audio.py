@@ -119,7 +119,7 @@ class AudioDataset(SpeechDataset):
         return token_counts(self.rows, self._tokenize, self.tokenizer, ["of lines", _TRANSCRIPTS])
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> dict[str, Any]:
-        sample = {"audio": clip, "key": key_in(source, line.key)}
+        sample = {"audio": clip, "key": key_in(source, line.lines.key(line.number))}
         for field in self._fields:
             sample[field.name] = _TRANSCRIPTS.text(line, None) if field.name == "text" else field.read(line)
         if self._tokenize is not None:

@@ -23,7 +23,7 @@ from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.context import Context, skip_seeding
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
-from tarred_datasets.engine.lines import FILE_ID, Line, values_of
+from tarred_datasets.engine.lines import FILE_ID, Line, LineBatch
 from tarred_datasets.engine.reading.reader import DATA_FAULTS
 from tarred_datasets.engine.traits import Traits
 from tarred_datasets.errors import DecodeError, ManifestError, TarredError
@@ -59,7 +59,7 @@ class SpeechDataset(TarredDataset):
         return self._seconds() if name == Cost.SECONDS else super().cost(name)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return self._speech_cost(name) if self._has_cost_of(self._cost_owner()) else None
+        return self._speech_cost(name) if self._has_cost(self._cost_owner().cost) else None
 
     def _cost_owner(self) -> type[TarredDataset]:
         """The class whose `cost` equals `_speech_cost`."""
@@ -89,18 +89,14 @@ class SpeechDataset(TarredDataset):
         plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
         if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
             return None
-        manifest, members, lines = (
-            self.rows.manifest,
-            self.rows.main_members(rows, files),
-            list(map(self.rows.line, rows)),
-        )
-        offsets = values_of(lines, "offset") if "offset" in manifest.names else [math.nan] * len(rows)
-        durations = [0.0] * len(rows) if manifest.whole_clips else values_of(lines, "duration")
+        manifest, (members, lines) = self.rows.manifest, self.rows.together(rows, files)
+        offsets = lines.values("offset") if "offset" in manifest.names else [math.nan] * len(rows)
+        durations = [0.0] * len(rows) if manifest.whole_clips else lines.values("duration")
         clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
         return self._samples(rows, lines, clips, source, warn)
 
     def _samples(
-        self, rows: list[int], lines: list[Line], clips: Stack | list[Any], source: str | None, warn: Warn
+        self, rows: list[int], lines: LineBatch, clips: Stack | list[Any], source: str | None, warn: Warn
     ) -> Sequence[Any]:
         return [self._sample(row, line, clip, source, warn) for row, line, clip in zip(rows, lines, clips, strict=True)]
 

@@ -18,7 +18,7 @@ from tarred_datasets.engine.collation.padding import Allocate, SampleColumns, co
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
-from tarred_datasets.engine.lines import Line, values_of
+from tarred_datasets.engine.lines import Line, LineBatch
 from tarred_datasets.formats.json_lines import ParseFunc
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.patterns import Paths
@@ -126,7 +126,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
         return clip, None, tokens, None
 
     def _samples(
-        self, rows: list[int], lines: list[Line], clips: Stack | list[Any], source: str | None, warn: Warn
+        self, rows: list[int], lines: LineBatch, clips: Stack | list[Any], source: str | None, warn: Warn
     ) -> Sequence[Any]:
         no_lengths = [None] * len(rows)
         tokens = self._plain_tokens(lines) or [self._tokens(line, warn) for line in lines]
@@ -135,13 +135,13 @@ class _TarredAudioToTextDataset(SpeechDataset):
         is_ours = getattr(self.collate, "__func__", None) is _TarredAudioToTextDataset.collate
         return samples if is_ours else list(samples)  # A subclass's may sort the list.
 
-    def _plain_tokens(self, lines: list[Line]) -> Stack | None:
+    def _plain_tokens(self, lines: LineBatch) -> Stack | None:
         """Plain transcripts become characters all at once."""
         parser, manifest = self.manifest_processor.parser, self.rows.manifest
         has_ends = self.bos_id is not None or self.eos_id is not None
         if type(parser) is not CharParser or has_ends or "token_labels" in manifest.names:
             return None
-        return parser.encode_plain(values_of(lines, self._transcripts.text_field))
+        return parser.encode_plain(lines.values(self._transcripts.text_field))
 
     def finish(self, sample: tuple[Any, ...]) -> tuple[Any, ...]:
         audio, tokens = torch.from_numpy(realise(sample[0], np.float32)), torch.from_numpy(sample[2])
@@ -174,8 +174,8 @@ class _TarredAudioToTextDataset(SpeechDataset):
         if lost := parser.vanishing(text):
             pages = self.rows.pages[:: ceil_div(len(self.rows.pages), _SURVEYED_PAGES)].tolist()
             lines = [line for page in pages for line in self.rows.lines_in(page)]
-            for other in values_of(lines[:: max(1, len(lines) // _SURVEYED_LINES)], self._transcripts.text_field):
-                if isinstance(other, str):
+            for line in lines[:: max(1, len(lines) // _SURVEYED_LINES)]:
+                if isinstance(other := line.get(self._transcripts.text_field), str):
                     lost |= parser.vanishing(other)
             self._vanishing = (
                 f"Characters of {self.collection.manifest.name} are not in labels and vanish from the "
