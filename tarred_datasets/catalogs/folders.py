@@ -6,12 +6,12 @@ import itertools
 import os
 from dataclasses import dataclass, field
 
-from tarred_datasets.catalogs.nemo import stored_catalog
 from tarred_datasets.catalogs.nemo.listed import ListedRows
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
-from tarred_datasets.catalogs.nemo.parsing import read_manifest
+from tarred_datasets.catalogs.nemo.parsing import read_manifest, store_catalog
 from tarred_datasets.catalogs.nemo.selection import Selection
+from tarred_datasets.catalogs.nemo.stored_catalog import StoredCatalog, describe_tars
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.sidecars import SidecarManifest, clips_of
 from tarred_datasets.errors import ManifestError, TarredError
@@ -71,13 +71,15 @@ class Located:
         return catalog.rows(Selection(catalog.manifest))
 
     def store_catalog(self) -> None:
-        """Parse the manifests, and store their pages and summaries beside them."""
+        """Beside the manifests. Where only the members' names tell a line's tar, that is stored too."""
         assert self.manifests is not None
-        manifest = read_manifest(self.manifests, self.storage)
+        store_catalog(self.manifests, self.storage)
+        manifest, tars = read_manifest(self.manifests, self.storage), self.shards.shards
+        assert isinstance(manifest.pages, StoredPages)
+        manifest.pages.tars = None  # The tars may have been packed again, to the same sizes.
         pages = ManifestTars(manifest, self.shards, self.storage, strict=False).manifest.pages
-        assert isinstance(pages, StoredPages)
-        tars = stored_catalog.describe_tars(manifest.files, self.shards.shards) if "regrouped" in pages.facts else None
-        stored_catalog.save(manifest.files, pages, tars, self.storage)
+        if pages is not manifest.pages and isinstance(pages, StoredPages):
+            StoredCatalog(manifest.files, self.storage).save(pages.blocks.copy_to, describe_tars(manifest.files, tars))
 
     def missing_shards(self, rows: ListedRows) -> list[str]:
         """A fault, if a whole folder lacks shards that its lines name. A pattern may well choose only some."""

@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import re
+import warnings
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -17,7 +18,8 @@ from typing import Any
 import yaml
 
 from tarred_datasets.catalogs.folders import WORK, manifest_name
-from tarred_datasets.errors import ConfigError
+from tarred_datasets.catalogs.nemo.parsing import store_catalog
+from tarred_datasets.errors import ConfigError, ManifestError, ShardError
 from tarred_datasets.formats import safe_yaml, stored_index
 from tarred_datasets.packing import layout
 from tarred_datasets.packing.claims import Claim
@@ -25,6 +27,7 @@ from tarred_datasets.packing.clip_table import ClipRange
 from tarred_datasets.packing.names import Namer, TakenStems
 from tarred_datasets.packing.shard_writer import ShardWriter
 from tarred_datasets.packing.sharding import Settings, Shard, plan_shards
+from tarred_datasets.storage.patterns import Exact
 from tarred_datasets.storage.writing import Folder
 
 FORMAT_VERSION = 1
@@ -115,6 +118,19 @@ class Job:
             for lines in [*(self.base.lines if self.base else ()), *(shard.lines for shard in self.shards)]:
                 file.writelines(self._scratch.pieces(lines))
             claim.confirm()
+
+    def store_catalogs(self) -> None:
+        """For either form of the manifest. The dataset is whole without them."""
+        names = [[self.manifest]]
+        if self.settings.shard_manifests and not self.base:
+            names.append([f"sharded_manifests/manifest_{shard.number}.json" for shard in self.shards])
+        try:
+            for own in names:
+                store_catalog([Exact(self.folder / name) for name in own], self.folder.storage)
+        except (ManifestError, ShardError) as error:
+            warnings.warn(
+                f"{self.folder} is packed, but has no stored catalog: {error} Run `tarred index`.", stacklevel=1
+            )
 
     def tidy(self) -> None:
         self.folder.remove_all_partials("sharded_manifests", os.path.dirname(stored_index.name_of(self.shards[0].name)))

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import math
 import os
-import re
 import shutil
 import tempfile
 import warnings
@@ -90,7 +89,7 @@ def pack(
 ) -> Packed:
     """Pack the clips of `source` into tars in the folder `out`. The arguments are described in docs/packing.md."""
     storage = Storage(storage_options=storage_options)
-    folder, share, pool = Folder(out, storage), _share(part), Executor(workers, progress, ray)
+    folder, share, pool = Folder(out, storage), arguments.share(part), Executor(workers, progress, ray)
     if arguments.whole("buckets_num", buckets_num, 1) > 1 and append_to is not None:
         raise ValueError("Buckets cannot be appended to. Append to each bucket's folder, with its own filters")
     arguments.seconds_or_none("min_duration", min_duration)
@@ -141,6 +140,8 @@ def pack(
             for job in jobs:
                 job.check_free()
         finished = not dry_run and run_jobs(jobs, folder, pool, share)
+        for job in jobs if finished and not only_manifests else ():
+            job.store_catalogs()
         hours = sum(duration for job in jobs for duration in job.clips.durations()) / 3600
         samples = sum(len(job.clips) for job in jobs)
 
@@ -160,13 +161,6 @@ def _sizes(num_shards: int | None, size: int | str | None) -> tuple[int | None, 
     if isinstance(size, int) or str(size).isdecimal():
         return None, arguments.whole("shard_size", int(str(size)), 1), None
     return None, None, arguments.size("shard_size", size or _DEFAULT_SHARD_SIZE)
-
-
-def _share(part: str | None) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d+)/(\d+)", "0/1" if part is None else str(part))
-    if match is None or not int(match[2]) or int(match[1]) > int(match[2]):
-        raise ValueError(f'part must be "I/N", with I from 0 to N - 1 or from 1 to N, got {part!r}')
-    return int(match[1]) % int(match[2]), int(match[2])
 
 
 def _is_paths(source: Any) -> bool:

@@ -8,7 +8,7 @@ import ctypes
 import mmap
 import struct
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +18,7 @@ import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
 from tarred_datasets.errors import TarredError
-from tarred_datasets.storage.files import File, OpenFiles, describe, stream
+from tarred_datasets.storage.files import File, OpenFiles
 
 _MAGIC = b"TARREDB1"
 _FOOTER = struct.Struct("<8sqqI4x")  # The magic, and the start, size and CRC-32 of the list of tables.
@@ -49,10 +49,13 @@ class BlockWriter:
     def add(self, table: pa.Table) -> None:
         self._places.append(self._write(table))
 
-    def finish(self) -> None:
+    def finish(self) -> int:
+        """Return the file's `checksum`."""
         places = np.array(self._places, np.int64).reshape(-1, 3).T
-        self._file.write(_FOOTER.pack(_MAGIC, *self._write(pa.table(list(places), ["start", "size", "crc"]))))
+        start, size, crc = self._write(pa.table(list(places), ["start", "size", "crc"]))
+        self._file.write(_FOOTER.pack(_MAGIC, start, size, crc))
         self._file.flush()
+        return crc
 
     def _write(self, table: pa.Table) -> tuple[int, int, int]:
         data, start = serialised(table.combine_chunks()), self._size
@@ -120,13 +123,9 @@ class BlockFile:
             start, size = ctypes.c_void_p(self._mapped.address), ctypes.c_size_t(self._size)
             ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
 
-    def pieces(self) -> Iterator[pa.Buffer]:
-        """All of the file. It is read, not mapped, so that a copy takes no memory."""
-        if isinstance(self._source, pa.Buffer):
-            return iter([self._source])
-        return map(
-            pa.py_buffer, stream(describe(str(self._source)) if isinstance(self._source, Path) else self._source)
-        )
+    def copy_to(self, writer: BlockWriter) -> None:
+        for number in range(len(self)):
+            writer.add(self[number])
 
     def _table(self, start: int, size: int, crc: int) -> pa.Table:
         try:

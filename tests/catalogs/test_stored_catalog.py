@@ -1,6 +1,5 @@
 """The catalog that `tarred index` leaves beside a manifest."""
 
-import json
 import os
 import shutil
 
@@ -91,10 +90,10 @@ def test_a_rank_fetches_only_the_pages_that_it_reads(tmp_path, monkeypatch):
 def test_in_an_object_store_a_first_start_does_not_fetch_the_manifest(tmp_path, monkeypatch, s3):
     url = f"s3://data/{tmp_path.name}"
     td.pack(loose(tmp_path, ["a.wav", "b.wav"]), url, num_shards=2, storage_options=s3, workers=1)
-    indexed(url, "--storage-options", json.dumps(s3))
     monkeypatch.setattr(json_tables, "parse", None)
     monkeypatch.setattr(stored_catalog, "_checksums", None)
-    assert len(list(opened(url, storage_options=s3, cache_dir=tmp_path / "cache"))) == 2
+    for manifest in (None, f"{url}/sharded_manifests/manifest__OP_0..1_CL_.json"):
+        assert len(list(opened(url, manifest=manifest, storage_options=s3, cache_dir=tmp_path / "cache"))) == 2
 
 
 def test_parts_together_write_what_one_run_does(tmp_path):

@@ -77,8 +77,8 @@ EIGHT = """
 import os, sys, tarred_datasets as td
 from tarred_datasets.storage import cache
 
-save, td.Loader, td.TarredAudioToCharDataset = cache._save, td.Loader, td.TarredAudioToCharDataset
-cache._save = lambda table, path, *rest: os.write(1, f"built {path.name}\\n".encode()) and save(table, path, *rest)
+save, td.Loader, td.TarredAudioToCharDataset = cache._made, td.Loader, td.TarredAudioToCharDataset
+cache._made = lambda path, *rest: os.write(1, f"built {path.name}\\n".encode()) and save(path, *rest)
 rank = 4 * (not os.fork()) + 2 * (not os.fork()) + (not os.fork())
 dataset = td.TarredAudioToCharDataset(*sys.argv[1:3], None, 16000, return_sample_id=True, cache_dir=sys.argv[3])
 for batch in td.Loader(dataset, batch_size=1, shuffle=True, rank=rank, world_size=8):

@@ -140,7 +140,7 @@ def test_after_indexing_nothing_is_scanned_parsed_or_written(tmp_path, monkeypat
     monkeypatch.setattr(index, "scan", None)
     monkeypatch.setattr("tarred_datasets.formats.json_tables.parse", None)
     if not beside:
-        monkeypatch.setattr("tarred_datasets.storage.cache._save", None)
+        monkeypatch.setattr("tarred_datasets.storage.cache._made", None)
     with warnings.catch_warnings(action="error"):
         loader = td.Loader(data.dataset(cache_dir=cache), batch_size=2)
         assert_same(list(loader), expected)

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tarred_datasets.catalogs.nemo import stored_catalog
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, paths_in, with_checked_columns
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest, home_of, place_in
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
-from tarred_datasets.errors import ManifestError
+from tarred_datasets.catalogs.nemo.stored_catalog import StoredCatalog
+from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.formats import json_tables
 from tarred_datasets.formats.json_lines import ParseFunc, line_numbers, records
 from tarred_datasets.plan.hashing import Ints
@@ -29,10 +29,21 @@ def read_manifest(paths: Paths, storage: Storage, parse_func: ParseFunc | None =
     write = partial(_write, files, parse_func)
     if parse_func:  # What a function returns cannot be told from its name.
         return PagedManifest(StoredPages(BlockFile.temporary(write)), files, None)
-    pages = stored_catalog.load(files, storage) or StoredPages(
-        storage.cache.blocks("manifest", [files, "pages"], write)
-    )
+    if (pages := StoredCatalog(files, storage).load()) is None:
+        pages = StoredPages(storage.cache.blocks("manifest", [files, "pages"], write))
     return PagedManifest(pages, files, storage.cache)
+
+
+def store_catalog(paths: Paths, storage: Storage) -> None:
+    """Store the manifests' pages and summaries beside them, on a disk or in a store, unless they are there."""
+    files = storage.find(paths, MANIFESTS)
+    if piped := [file.location for file in files if file.size < 0]:
+        raise ConfigError(f"{piped[0]} is read anew in each run, so it cannot be indexed. Save it as a file.")
+    stored = StoredCatalog(files, storage)
+    if (pages := stored.load(quiet=True)) is None:
+        stored.save(partial(_write, files, None))
+    else:
+        stored.stamp(pages.checksum, pages.tars)
 
 
 def as_manifest(

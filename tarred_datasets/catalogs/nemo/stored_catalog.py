@@ -21,7 +21,7 @@ from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.stored_index import FOLDER
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.blocks import BlockFile
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.files import File, stream
 from tarred_datasets.storage.threads import in_threads
@@ -35,58 +35,63 @@ _THREADS = 16
 logger = logging.getLogger("tarred_datasets")
 
 
-def load(files: Sequence[File], storage: Storage) -> StoredPages | None:
-    """None if there are no pages that this release reads, or if the manifests have changed since."""
-    if any(file.size < 0 for file in files):
-        return None
-    location = urls.join(_folder_of(files), _name_of(files))
-    if not (data := storage.read_small(_with_suffix(location, ".json"))):
-        return None
-    with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError, OSError, ShardError):
-        stored = json.loads(data)
-        if stored["format"] == FORMAT_VERSION and _are_unchanged(files, stored, storage):
-            tables = _with_suffix(location, ".arrow")
-            source = Path(tables) if urls.is_local(tables) else storage.describe(tables)
-            blocks = BlockFile.if_sound(source, "Remove it, and run `tarred index`.")
-            if blocks and blocks.checksum == stored["tables"]:
-                return StoredPages(blocks, stored["tars"])
-    logger.warning("The stored catalog of %s does not fit it, and is not used. Run `tarred index`.", files[0].location)
-    return None
+class StoredCatalog:
+    """That of these manifests, whether or not there is one yet."""
 
+    def __init__(self, files: Sequence[File], storage: Storage) -> None:
+        self._files, self._storage = files, storage
+        parent = urls.parent(files[0].address)
+        self._folder = urls.join(
+            urls.parent(parent) if urls.base_name(parent) == "sharded_manifests" else parent, FOLDER
+        )
+        name = f"catalog_{_hash(_relative(files, files))}"
+        self._tables, self._note = f"{name}.arrow", f"{name}.json"
 
-def save(files: Sequence[File], pages: StoredPages, tars: str | None, storage: Storage) -> None:
-    """`tars` is from `describe_tars`, for pages that are grouped by the tars' members."""
-    folder, name = Folder(_folder_of(files), storage), _name_of(files)
-    has_stamps = any(file.origin for file in files) or sum(file.size for file in files) > _ALWAYS_READ
-    stored = {
-        "format": FORMAT_VERSION,
-        "tables": pages.blocks.checksum,
-        "tars": tars,
-        "sizes": [file.size for file in files],
-        "checksums": _checksums(files),
-        "stamps": [_stamp(file) if has_stamps else None for file in files],
-    }
-    with folder.create(f"{name}.arrow") as file:
-        file.writelines(pages.blocks.pieces())
-    folder.write(f"{name}.json", json.dumps(stored, separators=(",", ":")).encode())
+    def load(self, quiet: bool = False) -> StoredPages | None:
+        """None if there are no pages that this release reads, or if the manifests have changed since."""
+        if any(file.size < 0 for file in self._files):
+            return None
+        if not (data := self._storage.read_small(urls.join(self._folder, self._note))):
+            return None
+        with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError, OSError, ShardError):
+            note, tables = json.loads(data), urls.join(self._folder, self._tables)
+            if note["format"] == FORMAT_VERSION and _are_unchanged(self._files, note, self._storage):
+                source = Path(tables) if urls.is_local(tables) else self._storage.describe(tables)
+                blocks = BlockFile.if_sound(source, "Remove it, and run `tarred index`.")
+                if blocks and blocks.checksum == note["tables"]:
+                    return StoredPages(blocks, note["tars"])
+        if not quiet:
+            name = self._files[0].location
+            logger.warning("The stored catalog of %s does not fit it, and is not used. Run `tarred index`.", name)
+        return None
+
+    def save(self, write: Write, tars: str | None = None) -> None:
+        """`tars` is from `describe_tars`, for pages that are grouped by the tars' members."""
+        folder = Folder(self._folder, self._storage)
+        with folder.create(self._tables) as file:
+            write(writer := BlockWriter(file, Path(folder.location) if folder.is_local else None))
+            checksum = writer.finish()
+        self.stamp(checksum, tars)
+
+    def stamp(self, checksum: int, tars: str | None) -> None:
+        """Note that the tables with this checksum are for the manifests as they are now."""
+        files, folder = self._files, Folder(self._folder, self._storage)
+        has_stamps = any(file.origin for file in files) or sum(file.size for file in files) > _ALWAYS_READ
+        note = {
+            "format": FORMAT_VERSION,
+            "tables": checksum,
+            "tars": tars,
+            "sizes": [file.size for file in files],
+            "checksums": _checksums(files),
+            "stamps": [_stamp(file) if has_stamps else None for file in files],
+        }
+        if (data := json.dumps(note, separators=(",", ":")).encode()) != folder.read(self._note):
+            folder.write(self._note, data)
 
 
 def describe_tars(files: Sequence[File], tars: Sequence[File]) -> str:
     """What tells these tars from others, wherever they and the manifests are moved."""
     return _hash([_relative(files, tars), [tar.size for tar in tars]])
-
-
-def _folder_of(files: Sequence[File]) -> str:
-    parent = urls.parent(files[0].address)
-    return urls.join(urls.parent(parent) if urls.base_name(parent) == "sharded_manifests" else parent, FOLDER)
-
-
-def _name_of(files: Sequence[File]) -> str:
-    return f"catalog_{_hash(_relative(files, files))}"
-
-
-def _with_suffix(location: str, suffix: str) -> str:
-    return urls.join(urls.parent(location), urls.base_name(location) + suffix)
 
 
 def _relative(manifests: Sequence[File], files: Sequence[File]) -> list[str]:
@@ -104,11 +109,11 @@ def _stamp(file: File) -> object:
     return (file.origin.facts.version if isinstance(file.origin, Remote) else file.version) or None
 
 
-def _are_unchanged(files: Sequence[File], stored: dict[str, Any], storage: Storage) -> bool:
+def _are_unchanged(files: Sequence[File], note: dict[str, Any], storage: Storage) -> bool:
     """A file whose stamp is another, as after a copy, is read once for its checksum."""
-    if stored["sizes"] != [file.size for file in files]:
+    if note["sizes"] != [file.size for file in files]:
         return False
-    known = zip(files, stored["stamps"], stored["checksums"], strict=True)
+    known = zip(files, note["stamps"], note["checksums"], strict=True)
     doubtful = [(file, checksum) for file, stamp, checksum in known if stamp is None or stamp != _stamp(file)]
     if not doubtful:
         return True
