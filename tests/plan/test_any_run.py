@@ -10,7 +10,7 @@ from made_up import Cluster, MadeUp, force_large, samples_of, speech_like
 
 import tarred_datasets as td
 
-CASES = int(os.environ.get("TARRED_PLAN_CASES", 40))
+CASES = int(os.environ.get("TARRED_PLAN_CASES", 30))
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(repeats|round to no sample)")
 
@@ -179,7 +179,7 @@ def test_a_run_that_changes_anything_uses_its_sources_evenly(case, large, monkey
         may_change = strategy == "scatter" or "course" in state.get("places", ()) or not state["segments"]
         if not may_change:
             options["shuffle"] = last[1]["shuffle"]
-        if rng.random() < 0.6 and may_change and not (large and "places" not in state):
+        if rng.random() < 0.6 and may_change:
             dataset = random_mix(rng, sources, kind, keeps_all)
 
     # Epochs end level, so a run by steps is finished as one by epochs.

@@ -64,7 +64,8 @@ class Epochs:
         data = makeup.identity()
         costs = makeup.checksums({name for phase in history for name in phase.setup.costs})
         state = State(self.epoch, history, self.planner, data, costs, self.surplus)
-        if makeup.mix is None or makeup.sources.rows >= sizes.LARGE:
+        # In the middle of a large epoch, listing what every rank has had would take long and make the state large.
+        if makeup.mix is None or (makeup.sources.rows >= sizes.LARGE and history and not seat.setup.replicate):
             return state
         return state._replace(places=self.places(seat, steps, taken, state))
 
