@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,9 @@ class SourceCosts:
         self._starts = np.array(sources.starts)
         self._by_shard: dict[tuple[str, int], ShardCost | None] = {}
         self._histograms: dict[tuple[str, int], Histogram] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceCosts, (self._sources, self.by_summaries)
 
     def costs_at(self, name: str, rows: Ints) -> Floats:
         source = np.searchsorted(self._starts, rows, side="right") - 1

@@ -1,9 +1,7 @@
 """Large data, runs by steps, and mixes that change: each pass goes on from where the sources stand."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
 
 from tarred_datasets.engine.timeline.base import Consumed, Steps
 from tarred_datasets.engine.timeline.epochs import no_steps
@@ -22,42 +20,30 @@ from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State
 
 
+@dataclass(frozen=True)
 class Journey:
     """What all passes share since the Loader was made or loaded: the sources, and the position that it began at.
 
-    `names` are those by which states know the present sources, and `retired` has the others. `steps` is the Loader's.
+    `retired` has the sources that the run has had and has no longer. `steps` is the Loader's.
     """
 
-    def __init__(
-        self,
-        makeup: Makeup,
-        planner: type[Planner],
-        steps: int | None,
-        names: Sequence[str],
-        retired: Mapping[str, Record],
-        start: Position,
-        underway: Underway | None = None,
-    ) -> None:
-        self.makeup = makeup
-        self.planner = planner
-        self.steps = steps
-        self.names = names
-        self.retired = retired
-        self.start = start
-        self.underway = underway
-        self._courses: dict[tuple[Setup, int], Course] = {}
+    makeup: Makeup
+    surveyor: Surveyor
+    steps: int | None
+    retired: Mapping[str, Record]
+    start: Position
+    underway: Underway | None = None
+    _courses: dict[tuple[Setup, int], Course] = field(default_factory=dict, init=False)
 
     @classmethod
     def new(cls, makeup: Makeup, planner: type[Planner], steps: int | None, setup: Setup) -> "Journey":
         start = Position(setup.order_seed, dict.fromkeys(makeup.names, Place()))
-        return cls(makeup, planner, steps, makeup.names, {}, start)
+        return cls(makeup, Surveyor(makeup.corpora(makeup.names), planner), steps, {}, start)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "surveyor"} | {"_courses": {}}
-
-    @cached_property
-    def surveyor(self) -> Surveyor:
-        return Surveyor(self.makeup.corpora(self.names), self.planner)
+    @property
+    def names(self) -> list[str]:
+        """Those by which states know the present sources."""
+        return list(self.surveyor.corpora.named)
 
     def course(self, seat: Seat) -> Course:
         key = seat.setup, seat.world_size
@@ -66,8 +52,9 @@ class Journey:
             recipe = replace(self.makeup.recipe, head_start=gone)
             length = self.underway.length if self.underway and self.underway.setup == seat.setup else None
             base = self.mark_for(seat, self.start, self.underway).origin
-            course = Course(self.surveyor, recipe, seat.setup, base, bool(self.steps), seat.world_size, length)
-            self._courses = {key: course}
+            self._courses[key] = Course(
+                self.surveyor, recipe, seat.setup, base, bool(self.steps), seat.world_size, length
+            )
         return self._courses[key]
 
     def mark_for(self, seat: Seat, now: Position, underway: Underway | None) -> Mark:
@@ -81,29 +68,29 @@ class Journey:
 class Courses:
     """The pass starts at `now`, or where an epoch was chosen since, at the start of that `target`."""
 
-    run: Journey
+    journey: Journey
     now: Position
     underway: Underway | None
     target: int | None = None
     _marks: dict[Seat, Mark] = field(default_factory=dict, init=False)
 
     @classmethod
-    def starting(cls, run: Journey) -> "Courses":
-        return cls(run, run.start, run.underway)
+    def starting(cls, journey: Journey) -> "Courses":
+        return cls(journey, journey.start, journey.underway)
 
     @property
     def makeup(self) -> Makeup:
-        return self.run.makeup
+        return self.journey.makeup
 
     def epoch_for(self, seat: Seat) -> int:
         if self.target is not None:
             return self.target
-        return self.pass_for(seat).epoch if self.run.steps else self.now.epoch
+        return self.pass_for(seat).epoch if self.journey.steps else self.now.epoch
 
     def length(self, seat: Seat) -> int:
-        if self.run.steps:
-            return self.run.steps
-        course = self.run.course(seat)
+        if self.journey.steps:
+            return self.journey.steps
+        course = self.journey.course(seat)
         if not course.stream_steps(0):
             raise no_steps(course.recipe.size, seat.setup)
         return sum(map(course.stream_steps, seat.streams))
@@ -111,7 +98,7 @@ class Courses:
     def pass_for(self, seat: Seat) -> Itinerary:
         if seat not in self._marks:
             self.length(seat)  # An epoch of no steps is an error.
-            own = self.run.mark_for(seat, self.now, self.underway)
+            own = self.journey.mark_for(seat, self.now, self.underway)
             self._marks[seat] = own if self.target is None else self._start_of(self.target, seat, own)
         return self._itinerary(self._marks[seat], seat)
 
@@ -119,10 +106,10 @@ class Courses:
         steps = self.at_epoch(epoch).pass_for(seat)
         if steps.is_whole:
             return steps
-        origin = self.run.mark_for(seat, self.now, self.underway).origin
-        if self.run.steps is None and origin.epoch == epoch and origin.starts_epoch:
+        origin = self.journey.mark_for(seat, self.now, self.underway).origin
+        if self.journey.steps is None and origin.epoch == epoch and origin.starts_epoch:
             return self._itinerary(Mark(origin), seat)
-        return self._itinerary(self._walked(Mark(self.run.course(seat).fresh(0)), epoch, seat), seat)
+        return self._itinerary(self._walked(Mark(self.journey.course(seat).fresh(0)), epoch, seat), seat)
 
     def at_epoch(self, epoch: int) -> "Courses":
         return replace(self, target=epoch)
@@ -131,54 +118,54 @@ class Courses:
         assert isinstance(steps, Itinerary)
         mark = steps.mark_after(taken)
         now = steps.position_after(taken) if mark.delivered else mark.origin
-        return Courses(self.run, now, self._underway(mark, seat))
+        return Courses(self.journey, now, self._underway(mark, seat))
 
     def state(self, seat: Seat, steps: Steps, taken: int) -> State:
         assert isinstance(steps, Itinerary)
-        run, makeup, mark, now = self.run, self.makeup, steps.mark_within(taken), steps.position_after(taken)
+        journey, makeup, mark, now = self.journey, self.makeup, steps.mark_within(taken), steps.position_after(taken)
         data, costs = makeup.identity(), makeup.checksums(seat.setup.costs | now.costs | mark.origin.costs)
-        records = dict(zip(run.names, makeup.records(data.columns, costs), strict=True))
+        records = dict(zip(journey.names, makeup.records(data.columns, costs), strict=True))
         places = Places(
-            {**records, **run.retired},
+            {**records, **journey.retired},
             len(records),
             now,
             makeup.recipe.size,
             bool(taken) or not steps.is_whole,
             makeup.by_summaries,
-            run.steps,
+            journey.steps,
             course=self._underway(mark, seat),
         )
-        return State(steps.epoch, [], run.planner, data, costs, places=places)
+        return State(steps.epoch, [], journey.surveyor.planner, data, costs, places=places)
 
     def consumed(self, seat: Seat, steps: Steps, taken: int) -> Consumed:
         assert isinstance(steps, Itinerary)
-        run, makeup = self.run, self.makeup
-        consumption, consumed = Consumption(steps.position_after(taken), run.surveyor), Consumed()
-        for source, corpus in zip(makeup.sources.sources, run.surveyor.corpora.named.values(), strict=True):
+        journey, makeup = self.journey, self.makeup
+        consumption, consumed = Consumption(steps.position_after(taken), journey.surveyor), Consumed()
+        for source, corpus in zip(makeup.sources.sources, journey.surveyor.corpora.named.values(), strict=True):
             means = {name: makeup.costs.mean(name, corpus.number) for name in makeup.amounts()}
             amounts = {name: consumption.amount(corpus, name, mean) for name, mean in means.items()}
             consumed[source.name] = {"samples": consumption.samples(corpus.name), **amounts}
         return consumed
 
     def _underway(self, mark: Mark, seat: Seat) -> Underway:
-        has_length = not (self.run.steps or seat.setup.by_count)
+        has_length = not (self.journey.steps or seat.setup.by_count)
         ranks = seat.world_size if seat.setup.replicate and mark.origin.scrap else 0
-        return Underway(mark, seat.setup, ranks, self.run.course(seat).length if has_length else None)
+        return Underway(mark, seat.setup, ranks, self.journey.course(seat).length if has_length else None)
 
     def _itinerary(self, mark: Mark, seat: Seat) -> Itinerary:
-        return Itinerary(self.run.course(seat), mark, seat, self.run.steps)
+        return Itinerary(self.journey.course(seat), mark, seat, self.journey.steps)
 
     def _start_of(self, epoch: int, seat: Seat, own: Mark) -> Mark:
         """From the latest place that is known before it. That keeps the sources' places whenever it can."""
-        for mark in (own, self.run.mark_for(seat, self.run.start, self.run.underway)):
+        for mark in (own, self.journey.mark_for(seat, self.journey.start, self.journey.underway)):
             if self._itinerary(mark, seat).epoch <= epoch:
                 return self._walked(mark, epoch, seat)
-        return self._walked(Mark(self.run.course(seat).fresh(0)), epoch, seat)
+        return self._walked(Mark(self.journey.course(seat).fresh(0)), epoch, seat)
 
     def _walked(self, mark: Mark, epoch: int, seat: Seat) -> Mark:
         steps = self._itinerary(mark, seat)
         if steps.epoch == epoch:
             return mark
-        if self.run.steps:
-            return steps.mark_after(epoch * self.run.steps - steps.first)
-        return Mark(self.run.course(seat).epoch_start(mark.origin, epoch))
+        if self.journey.steps:
+            return steps.mark_after(epoch * self.journey.steps - steps.first)
+        return Mark(self.journey.course(seat).epoch_start(mark.origin, epoch))

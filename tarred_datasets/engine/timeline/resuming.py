@@ -2,18 +2,20 @@
 
 import warnings
 from dataclasses import replace
-from typing import NamedTuple
 
+from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.reading.sources import Sources
 from tarred_datasets.engine.timeline.base import Timeline
 from tarred_datasets.engine.timeline.courses import Courses, Journey
 from tarred_datasets.engine.timeline.epochs import Epochs
 from tarred_datasets.engine.timeline.makeup import Makeup
+from tarred_datasets.engine.timeline.matching import matched
 from tarred_datasets.errors import StateError
 from tarred_datasets.plan.course import changes, sizes
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.stored import Places
+from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.schedule import Seat
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State
@@ -54,8 +56,8 @@ def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | N
         )
     fresh = new_timeline(makeup.dataset, makeup.sources, seat.setup, steps)
     if isinstance(fresh, Courses) and steps and places is not None and places.steps:
-        fresh.run.start = replace(fresh.run.start, epoch=places.now.epoch + 1, step=places.now.step)
-        return Courses.starting(fresh.run)
+        start = replace(fresh.now, epoch=places.now.epoch + 1, step=places.now.step)
+        return Courses.starting(replace(fresh.journey, start=start))
     return fresh.at_epoch(state.epoch + state.is_begun)
 
 
@@ -99,12 +101,8 @@ def _same_data(makeup: Makeup, state: State, seat: Seat, steps: int | None) -> T
         if not (steps or _loses_its_places(makeup, state, seat.setup)):
             return epochs
         places = places or epochs.places(seat, epochs.pass_for(seat), 0, state)
-    names = list(places.records)[: places.present]
-    retired = dict(list(places.records.items())[places.present :])
-    run = Journey(makeup, state.planner, steps, names, retired, places.now, places.course)
-    if bool(places.steps) != bool(steps):
-        run = Journey(makeup, state.planner, steps, names, retired, _recounted(run, places, seat))
-    return Courses.starting(run)
+    journey = _journey(makeup, state, places, list(places.records)[: places.present], steps)
+    return _starting(replace(journey, underway=places.course), places, seat)
 
 
 def _loses_its_places(makeup: Makeup, state: State, setup: Setup) -> bool:
@@ -118,28 +116,26 @@ def _loses_its_places(makeup: Makeup, state: State, setup: Setup) -> bool:
 
 def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps: int | None, strict: bool) -> Timeline:
     """Each source that the state knows goes on where it stood."""
-    found = _matched(makeup, state, places)
-    now, gone = places.now, places.records.keys() - set(found.names)
-    unreplayable = _obstacle(makeup, state, seat.setup) or (
-        _OTHER_LENGTHS if found.other_lengths & now.replayed else None
-    )
+    found, now = matched(makeup, state, places), places.now
+    obstacle = _obstacle(makeup, state, seat.setup)
+    if obstacle is None and found.other_lengths & now.replayed:
+        obstacle = _OTHER_LENGTHS
     if strict and found.other_samples:
         raise StateError(
             f"The state was saved with other samples or values in {', '.join(map(repr, found.other_samples))}. Restore "
             "them, give the changed data a new name, or pass strict=False to read it from its start."
         )
-    if strict and (unreplayable or places.is_rounded_up):
-        why = unreplayable or 'other weights or sources, in the middle of an epoch under shard_strategy="replicate"'
+    if strict and (obstacle or places.is_rounded_up):
+        why = obstacle or 'other weights or sources, in the middle of an epoch under shard_strategy="replicate"'
         raise StateError(
             f"The state was saved with {why}, so what it had begun cannot be finished. Restore that, or pass "
             "strict=False to pass over those samples until their next lap."
         )
-    retired = {name: record for name, record in places.records.items() if name in gone}
-    run = Journey(makeup, state.planner, steps, found.names, retired, now)
-    if unreplayable:
-        now, is_lost = replace(now, scrap=None), now.scrap is not None
-    else:
-        now, is_lost = changes.without_sources(now, gone | set(found.other_samples), run.surveyor)
+    journey = _journey(makeup, state, places, found.names, steps)
+    unreadable = set(places.records) if obstacle else {*journey.retired, *found.other_samples}
+    now, is_lost = changes.without_sources(now, unreadable, journey.surveyor)
+    if obstacle and now.scrap is not None:
+        now, is_lost = replace(now, scrap=None), True
     if is_lost:
         warnings.warn(
             "The windows that were begun cannot be replayed without the data that has changed or gone, so the rest of "
@@ -148,65 +144,32 @@ def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps
             stacklevel=4,
         )
     now = changes.with_fresh_places(now, {*found.other_samples, *(set(found.names) - places.records.keys())})
-    run.start = changes.under_recipe(now, places.size, makeup.recipe, found.names)
-    if bool(places.steps) != bool(steps):
-        run = Journey(makeup, state.planner, steps, found.names, retired, _recounted(run, places, seat))
-    return Courses.starting(run)
+    start = changes.under_recipe(now, places.size, makeup.recipe, found.names)
+    return _starting(replace(journey, start=start), places, seat)
 
 
-class _Match(NamedTuple):
-    """The state's name for each present source, and those of these names whose data is not as it was."""
-
-    names: list[str]
-    other_samples: list[str]
-    other_lengths: set[str]
+def _journey(makeup: Makeup, state: State, places: Places, names: list[str], steps: int | None) -> Journey:
+    retired = {name: record for name, record in places.records.items() if name not in names}
+    return Journey(makeup, Surveyor(makeup.corpora(names), state.planner), steps, retired, places.now)
 
 
-def _matched(makeup: Makeup, state: State, places: Places) -> _Match:
-    """A source is known by its name and its rows, else by its rows, and else by its name if the user gave it one."""
-    stored, own = places.records, makeup.records(state.data.columns, state.costs)
-    assert makeup.mix is not None
-    names: dict[int, str] = {}
-    for by_name, by_rows in [(True, True), (False, True), *([(True, False)] if makeup.mix._is_named else [])]:
-        for number, (given, record) in enumerate(zip(makeup.names, own, strict=True)):
-            free = (name for name in ([given] if by_name else stored) if name in stored and name not in names.values())
-            fitting = (name for name in free if not by_rows or stored[name].rows == record.rows)
-            if number not in names and (name := next(fitting, None)) is not None:
-                names[number] = name
-    present = list(stored)[: places.present]
-    # The digest of the columns says nothing once one of them is no longer used, and a retired source's is of others.
-    compares_columns = state.data.columns.keys() <= makeup.identity().columns.keys()
-    other_samples = [
-        name
-        for number, name in names.items()
-        if stored[name].rows != own[number].rows
-        or (compares_columns and name in present and stored[name].columns != own[number].columns)
-    ]
-    other_lengths = {name for number, name in names.items() if stored[name].costs != own[number].costs}
-    taken = {*stored}
-    for number, given in enumerate(makeup.names):
-        if number not in names:
-            names[number] = _unused(given, taken)
-            taken.add(names[number])
-    return _Match([names[number] for number in range(len(own))], other_samples, other_lengths - set(other_samples))
+def _starting(journey: Journey, places: Places, seat: Seat) -> Courses:
+    if bool(places.steps) != bool(journey.steps):
+        journey = replace(journey, start=_recounted(journey, seat), underway=None)
+    return Courses.starting(journey)
 
 
-def _unused(name: str, taken: set[str]) -> str:
-    while name in taken:
-        name += "+"
-    return name
-
-
-def _recounted(run: Journey, places: Places, seat: Seat) -> Position:
-    """The run's start, where the state counted epochs and the Loader counts steps, or the other way round."""
-    now = changes.with_rounds_returned(run.start, run.surveyor)
-    if run.steps:
-        by_epochs = Journey(run.makeup, run.planner, None, run.names, run.retired, now)
-        return replace(now, step=now.step + now.epoch * by_epochs.course(seat).stream_steps(0), due=None)
-    size = run.makeup.recipe.size
-    if run.makeup.mix is not None:
+def _recounted(journey: Journey, seat: Seat) -> Position:
+    """The journey's start, where the state counted epochs and the Loader counts steps, or the other way round."""
+    now, size = changes.with_rounds_returned(journey.start, journey.surveyor), journey.makeup.recipe.size
+    if journey.steps:
+        length = replace(journey, steps=None, start=now, underway=None).course(seat).stream_steps(0)
+        return replace(now, step=now.step + now.epoch * length, due=None)
+    if journey.makeup.mix is not None:
         return replace(now, epoch=sum(place.used for place in now.places.values()) // size, step=0)
+    # The epochs of one dataset are its laps, so the lap that is begun is finished.
     ((name, place),) = now.places.items()
-    epoch = (place.frontier - 1) // size if place.frontier % size or now.scrap else place.frontier // size
-    due = (epoch + 1) * size - place.used
-    return replace(now, epoch=epoch, step=0, due=None if due == size and now.scrap is None else {name: due})
+    if place.frontier % size == 0 and now.scrap is None:
+        return replace(now, epoch=place.frontier // size, step=0)
+    laps = ceil_div(place.frontier, size)
+    return replace(now, epoch=laps - 1, step=0, due={name: laps * size - place.used})
