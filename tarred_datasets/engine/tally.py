@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
+from tarred_datasets.storage.blocks import as_numpy
 from tarred_datasets.storage.cache import Stored
 
 _BATCH = 1 << 17  # Values that are counted in one go.
@@ -36,13 +37,12 @@ class Tally:
         return Tally, (self.stored,)
 
     def column(self, name: str) -> Ints:
-        column: Ints = self.stored.table[name].to_numpy()
-        return column
+        return as_numpy(self.stored.table[name])
 
     def histogram(self, firsts: Ints | None = None, stops: Ints | None = None) -> Histogram:
         """Of shards that are the parts from `firsts[i]` up to `stops[i]`, by default one part each."""
         cells, totals = np.array(self._cells), self.column("total")
-        counts = self.stored.table["counts"].chunk(0).flatten().to_numpy().reshape(len(totals), -1)
+        counts = as_numpy(self.stored.table["counts"].chunk(0).flatten()).reshape(len(totals), -1)
         if firsts is None or stops is None or (np.array_equal(firsts, range(len(totals))) and (stops > firsts).all()):
             return Histogram(tops_of(cells), counts, math.fsum(totals) / _UNITS)
         before = np.concatenate([[0], np.cumsum(self.rows)])

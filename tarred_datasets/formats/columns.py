@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tarred_datasets.formats.json_lines import Record
+from tarred_datasets.storage.blocks import as_numpy
 
 Column = Callable[[int], Any]
 
@@ -125,7 +126,7 @@ def accessor(table: pa.Table, name: str) -> Column:
         ends, text = memoryview(np.frombuffer(offsets, np.int64)[array.offset :].data), memoryview(data or b"")
         return lambda row: str(text[ends[row] : ends[row + 1]], "utf-8")
     if array.type in (pa.float64(), pa.int64()) and not array.null_count:
-        item: Column = array.to_numpy().item
+        item: Column = as_numpy(array).item
         return item
     return lambda row: array[row].as_py()
 

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from tarred_datasets.errors import TarredError
@@ -24,6 +25,7 @@ _MAGIC = b"TARREDB1"
 _FOOTER = struct.Struct("<8sqqI4x")  # The magic, and the start, size and CRC-32 of the list of tables.
 _ALIGNMENT = 64
 _CHECKED_AT_ONCE = 16 << 20  # A local file up to this size is checked when it is opened, so that it can be made again.
+_MOST_RESIDENT = 64 << 20
 
 
 class DamagedBlocks(TarredError):
@@ -35,6 +37,18 @@ def serialised(table: pa.Table) -> pa.Buffer:
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
+
+
+def as_numpy(column: pa.Array | pa.ChunkedArray) -> NDArray[Any]:
+    """Numbers or booleans in one chunk and without nulls. pyarrow's own way imports pandas, which slows a start."""
+    array = column
+    if isinstance(column, pa.ChunkedArray):
+        array = column.chunk(0) if column.num_chunks else pa.nulls(0, column.type)
+    data, kind, stop = array.buffers()[1] or b"", array.type, array.offset + len(array)
+    if kind == pa.bool_():
+        return np.unpackbits(np.frombuffer(data, np.uint8), count=stop, bitorder="little")[array.offset :].view(bool)
+    code = "f" if pa.types.is_floating(kind) else "i" if pa.types.is_signed_integer(kind) else "u"
+    return np.frombuffer(data, f"{code}{kind.bit_width // 8}", stop)[array.offset :]
 
 
 class BlockWriter:
@@ -76,14 +90,14 @@ class BlockFile:
         self._source, self._remedy = source, remedy
         self._mapped = source if isinstance(source, pa.Buffer) else None
         if isinstance(source, Path):
-            with pa.memory_map(str(source)) as file:
-                self._mapped = file.read_buffer()
+            self._mapped = _mapped(str(source))
+        self._touched = 0
         self._size: int = source.size if isinstance(source, File) else len(self._mapped or b"")
         magic, *place = _FOOTER.unpack(self._bytes(self._size - _FOOTER.size, _FOOTER.size))
         if magic != _MAGIC:
             raise self._damaged()
         self.checksum: int = place[-1]  # It changes with any table.
-        self._places = np.column_stack([column.to_numpy() for column in self._table(*place).columns])
+        self._places = np.column_stack(list(map(as_numpy, self._table(*place).columns)))
 
     @classmethod
     def temporary(cls, write: Write) -> "BlockFile":
@@ -91,7 +105,7 @@ class BlockFile:
         with tempfile.TemporaryFile() as file:
             write(writer := BlockWriter(file))
             writer.finish()
-            return cls(pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
+            return cls(_mapped(f"/dev/fd/{file.fileno()}"))
 
     @classmethod
     def if_sound(cls, source: Path | File, remedy: str) -> "BlockFile | None":
@@ -149,6 +163,10 @@ class BlockFile:
         if not 0 <= start <= start + size <= self._size:
             raise self._damaged()
         if self._mapped is not None:
+            self._touched += size
+            if self._touched > _MOST_RESIDENT and isinstance(self._source, Path):
+                self._touched = 0
+                _let_go(self._mapped)
             return self._mapped.slice(start, size)
         assert isinstance(self._source, File)
         with OpenFiles() as files:
@@ -157,3 +175,13 @@ class BlockFile:
     def _damaged(self) -> DamagedBlocks:
         name = self._source if isinstance(self._source, Path) else getattr(self._source, "location", "A table")
         return DamagedBlocks(f"{name} is damaged. {self._remedy}")
+
+
+def _mapped(path: str) -> pa.Buffer:
+    with pa.memory_map(path) as file:
+        return file.read_buffer()
+
+
+def _let_go(mapped: pa.Buffer) -> None:
+    """Take a file's pages out of this process's resident memory. Those still in use come back from the page cache."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(mapped.address), ctypes.c_size_t(mapped.size), mmap.MADV_DONTNEED)

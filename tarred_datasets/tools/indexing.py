@@ -10,13 +10,12 @@ from tarred_datasets.errors import ConfigError, ShardError
 from tarred_datasets.formats import stored_index
 from tarred_datasets.formats.tar_index import index_of, scanned
 from tarred_datasets.packing.executor import Executor
+from tarred_datasets.plan.course.sizes import LARGE
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles, peek
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.writing import Folder
-
-_FEW_ROWS = 1_000_000  # States of more rows are told apart by the summaries alone.
 
 
 def build_indexes(
@@ -44,7 +43,7 @@ def _build_catalog(located: Located, beside: bool) -> None:
     if located.manifests is not None:
         if beside:
             located.store_catalog()
-        elif len(rows := located.rows()) < _FEW_ROWS:
+        elif len(rows := located.rows()) < LARGE:  # States of more rows are told apart by the summaries alone.
             rows.digest(None)
     elif not beside and located.metadata is not None:
         if Metadata(located.metadata, storage).kind:

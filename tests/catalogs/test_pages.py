@@ -138,6 +138,18 @@ def assert_agrees(dataset, name):
     ]
 
 
+def test_a_shard_that_a_filter_empties_has_no_costs(data):
+    dataset = data.dicts(min_duration=0.02, tokenizer=letters)
+    assert dataset.rows.shard_bounds[3] == dataset.rows.shard_bounds[4]
+    assert_agrees(dataset, "tokens")
+
+
+def test_pages_stay_readable_when_their_memory_is_let_go(data, monkeypatch):
+    expected = list(data.dicts())
+    monkeypatch.setattr(blocks, "_MOST_RESIDENT", 0)
+    assert_same(list(data.dicts()), expected)
+
+
 def test_plain_datasets_have_costs_by_shard_too(data):
     assert_agrees(Plain(data.manifest), "length")
     assert_agrees(Plain(data.dicts().rows.catalog), "seconds")

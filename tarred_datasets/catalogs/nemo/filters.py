@@ -12,6 +12,7 @@ from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, Mask
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
 from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.storage.blocks import as_numpy
 from tarred_datasets.storage.cache import Stored
 
 REASONS = (SKIPME, "min_duration", "max_duration", "max_utts")
@@ -107,7 +108,7 @@ class KeptLines:
         """A kept line's place in `all`."""
         if not self.dropped:
             return line
-        return line - int(self._dropped_lines.table["line"].chunk(0).to_numpy().searchsorted(line))
+        return line - int(as_numpy(self._dropped_lines.table["line"]).searchsorted(line))
 
     @cached_property
     def _dropped_lines(self) -> Stored:

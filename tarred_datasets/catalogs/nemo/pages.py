@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tarred_datasets.engine.tally import Tally
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.storage.blocks import BlockFile
+from tarred_datasets.storage.blocks import BlockFile, as_numpy
 from tarred_datasets.storage.cache import Stored
 
 Mask = NDArray[np.bool_]
@@ -92,10 +92,9 @@ class StoredPages(LinePages):
         return self.blocks[page]
 
     def listing(self, page: int) -> Listing:
-        columns = self.blocks[len(self.sizes) + page].columns
-        return Listing(*(column.chunk(0).to_numpy(zero_copy_only=False) for column in columns))
+        return Listing(*map(as_numpy, self.blocks[len(self.sizes) + page].columns))
 
     def digests(self, pages: Ints) -> Mapping[str, str]:
-        digests = self._summary["digests"].chunk(0).flatten().to_numpy().reshape(len(self.sizes), -1)[pages]
+        digests = as_numpy(self._summary["digests"].chunk(0).flatten()).reshape(len(self.sizes), -1)[pages]
         named = zip(self.schema.names, digests.T, strict=True)
         return {name: hashlib.sha256(own.tobytes()).hexdigest() for name, own in named if own.any()}

@@ -13,7 +13,7 @@ from tarred_datasets.engine.lines import Line
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.plan.hashing import Floats, Ints
-from tarred_datasets.storage.blocks import BlockFile, BlockWriter
+from tarred_datasets.storage.blocks import BlockFile, BlockWriter, as_numpy
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.text.any_tokenizer import definition
 
@@ -74,4 +74,4 @@ def _of_shard(blocks: BlockFile, rows: ListedRows, shard: int) -> Floats:
 
 
 def _joined(blocks: BlockFile, pages: list[int]) -> Floats:
-    return np.concatenate([np.zeros(0), *(blocks[page]["cost"].to_numpy() for page in pages)])
+    return np.concatenate([np.zeros(0), *(as_numpy(blocks[page]["cost"]) for page in pages)])
