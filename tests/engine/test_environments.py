@@ -91,7 +91,7 @@ def test_eight_ranks_build_one_cache_at_once_and_each_table_once(tmp_path):
     data = corpus(tmp_path / "data", [5, 7, 12], shard_ids=False)
     lines = run(sys.executable, "-c", EIGHT, tmp_path / "data", data.manifest, tmp_path / "cache").stdout.splitlines()
     built = [line for line in lines if line.startswith("built")]
-    assert len(built) == len(set(built)) == 5
+    assert len(built) == len(set(built)) == 6  # Three tars; the lines as parsed, by tar, and whole.
     assert sorted(int(line.split()[1]) for line in lines if line not in built) == list(range(24))
 
 

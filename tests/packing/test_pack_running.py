@@ -141,6 +141,9 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(slow, tmp_path_facto
                     assert process.poll() is None
                 busy[0].kill()
                 assert process.wait() == 0, process.stderr.read()
+            for index in out.glob("tarred_index/*.tar.json"):
+                index.unlink()
+            tarred("index", out, "--checksums", "--ray", f"127.0.0.1:{port}", env=env)
         finally:
             for own in [*psutil.Process(head.pid).children(True), head]:
                 own.kill()
