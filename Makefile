@@ -6,7 +6,7 @@ LOWEST := build/lowest
 LHOTSE2 := build/lhotse2
 PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
-BENCHMARKS ?= throughput training speech_tasks text_tasks remote packing batching startup indexing scale soak regression
+BENCHMARKS ?= throughput training speech_tasks text_tasks remote packing batching startup indexing scale soak regression tool_memory
 KERNEL := setup.py $(wildcard tarred_datasets/audio/kernel/*.[ch])
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 FUZZER := clang -O1 $(SANITIZE) -fsanitize=fuzzer $(filter-out %/module.c,$(filter %.c,$(KERNEL)))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tarred_datasets.packing.scratch import Scratch, as_key, from_key
 from tarred_datasets.storage.files import File
 from tarred_datasets.tools.checks import Checked
-from tarred_datasets.tools.findings import Finding, FindingTable, Section
+from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 from tarred_datasets.tools.usable_lines import UsableLines
 
 _FORMATS = (("mixed_rate", "rate", "Hz"), ("mixed_channels", "channels", "channel(s)"))
@@ -34,7 +34,7 @@ class SeenClips:
         if self._lines is not None or self._by_content:  # Shards without a manifest may use the same names too.
             self._add_duplicates(findings)
         for kind, column, unit in _FORMATS:
-            findings.add(self._unusual(kind, column, unit), Section.MIXED)
+            findings.add(self._unusual(kind, column, unit), Heading.MIXED)
 
     def _add_duplicates(self, findings: FindingTable) -> None:
         rows = self._scratch.execute(
@@ -47,7 +47,7 @@ class SeenClips:
                 earlier = self._shown(first_shard, first_name) if self._lines is None else self._lines.place(first_line)
                 message = f"{self._shown(shard, name)} repeats the clip of {earlier}."
                 found = Finding("duplicate", message, line, self._shards[shard].location, from_key(name))
-                findings.add([found], Section.DUPLICATES, shard, place)
+                findings.add([found], Heading.DUPLICATES, shard, place)
 
     def _unusual(self, kind: str, column: str, unit: str) -> Iterator[Finding]:
         counts = Counter(self._scratch.column(f"SELECT {column} FROM {self._table} WHERE {column} NOT NULL"))

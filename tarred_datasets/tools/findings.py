@@ -19,7 +19,7 @@ class Finding(NamedTuple):
     member: str | None = None
 
 
-class Section(enum.IntEnum):
+class Heading(enum.IntEnum):
     """Findings are listed in this order."""
 
     LINES = enum.auto()
@@ -33,13 +33,13 @@ class FindingTable:
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
         self._table = scratch.table(
-            "section INTEGER, shard INTEGER, place INTEGER, line INTEGER, kind TEXT, whole BLOB"
+            "heading INTEGER, shard INTEGER, place INTEGER, line INTEGER, kind TEXT, whole BLOB"
         )
 
-    def add(self, found: Iterable[Finding], section: Section, shard: int = 0, place: int = 0) -> None:
-        """Within a section they are listed by `shard`, then by `place`, and then as they came."""
+    def add(self, found: Iterable[Finding], heading: Heading, shard: int = 0, place: int = 0) -> None:
+        """Within a heading they are listed by `shard`, then by `place`, and then as they came."""
         for own in found:
-            row = int(section), shard, place, own.line, own.kind, pickle.dumps(tuple(own))
+            row = int(heading), shard, place, own.line, own.kind, pickle.dumps(tuple(own))
             self._scratch.execute(f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?)", row)
 
     def __iter__(self) -> Iterator[Finding]:
@@ -50,8 +50,8 @@ class FindingTable:
 
     def bad_lines(self) -> Iterator[int]:
         """In order, the lines with a finding other than a rate or channel count, which loading evens out."""
-        query = f"SELECT DISTINCT line FROM {self._table} WHERE line >= 0 AND section != ? ORDER BY line"
-        return self._scratch.column(query, int(Section.MIXED))
+        query = f"SELECT DISTINCT line FROM {self._table} WHERE line >= 0 AND heading != ? ORDER BY line"
+        return self._scratch.column(query, int(Heading.MIXED))
 
     def _in_order(self, column: str) -> Iterator[Any]:
-        return self._scratch.column(f"SELECT {column} FROM {self._table} ORDER BY section, shard, place, rowid")
+        return self._scratch.column(f"SELECT {column} FROM {self._table} ORDER BY heading, shard, place, rowid")

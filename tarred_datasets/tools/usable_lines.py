@@ -20,7 +20,7 @@ from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File
 from tarred_datasets.tools.checks import Listed
-from tarred_datasets.tools.findings import Finding, FindingTable, Section
+from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 
 
 class UsableLines:
@@ -47,7 +47,7 @@ class UsableLines:
             self._bounds.append(len(self) + max(added.rowcount, 0))
             self._group_bounds.append(len(self._group_ids))
         if not len(self):
-            findings.add([Finding("bad_line", f"{files[0].location} has no usable line.")], Section.LINES)
+            findings.add([Finding("bad_line", f"{files[0].location} has no usable line.")], Heading.LINES)
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -82,7 +82,7 @@ class UsableLines:
         for shard, own in itertools.groupby(rows, operator.itemgetter(0)):
             if shard < 0:
                 homeless = (self._homeless(line, group, path) for _, group, line, path, *_, skip in own if not skip)
-                self._findings.add(homeless, Section.LINES)
+                self._findings.add(homeless, Heading.LINES)
                 continue
             yield from ([] for _ in range(done, shard))
             yield [
@@ -108,18 +108,18 @@ class UsableLines:
             try:
                 path, duration, offset, shard_id = _usable(record)
             except ManifestError as error:
-                self._findings.add([Finding("bad_line", f"{file.location}, line {number}: {error}")], Section.LINES)
+                self._findings.add([Finding("bad_line", f"{file.location}, line {number}: {error}")], Heading.LINES)
                 continue
             skipped = is_set(record.get("_skipme"))
             if labels is not None and not skipped and (outside := _outside(record, labels)):
                 message = f"Its text has characters that are not labels: {', '.join(map(repr, outside))}."
-                self._findings.add([Finding("characters", message, line)], Section.LINES)
+                self._findings.add([Finding("characters", message, line)], Heading.LINES)
             group = groups.setdefault(None if math.isnan(shard_id) else shard_id, len(self._group_ids))
             if group == len(self._group_ids):
                 self._group_ids.append(shard_id)
             yield line, number, group, path, offset, duration, skipped
             line += 1
-        self._findings.add((Finding("bad_line", fault) for fault in malformed), Section.LINES)
+        self._findings.add((Finding("bad_line", fault) for fault in malformed), Heading.LINES)
 
     def _whole(self) -> AudioManifest:
         rows = self._scratch.execute(f"SELECT path, grouped FROM {self._table} ORDER BY line")

@@ -15,7 +15,7 @@ from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.storage.patterns import MANIFESTS
 from tarred_datasets.tools.checks import Checked, Listed, ShardCheck
 from tarred_datasets.tools.comparisons import SeenClips
-from tarred_datasets.tools.findings import Finding, FindingTable, Section
+from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 from tarred_datasets.tools.usable_lines import UsableLines
 
 
@@ -77,7 +77,7 @@ def verify(
     verdict, clips = Verdict(findings, manifest, len(shards)), SeenClips(shards, manifest, by_content, scratch)
 
     def note(shard: int, checked: Checked) -> None:
-        findings.add(checked.findings, Section.SHARDS, shard)
+        findings.add(checked.findings, Heading.SHARDS, shard)
         clips.add(shard, checked)
         verdict.members += checked.members
         verdict.shards_with_checksums += checked.has_checksums
@@ -86,7 +86,7 @@ def verify(
 
     checks = (ShardCheck(*pair, storage, quick, by_content, tolerance) for pair in zip(shards, listed, strict=True))
     workers.run("Verifying", ShardCheck.run, checks, [1] * len(shards), note)
-    findings.add(_incomplete(located, manifest), Section.FOLDER)
+    findings.add(_incomplete(located, manifest), Heading.FOLDER)
     clips.compare(findings)
     return verdict
 
