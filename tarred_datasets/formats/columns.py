@@ -50,12 +50,13 @@ class Types:
     def inferred_schema(self) -> pa.Schema | None:
         """What pyarrow's parser makes of all lines at once, where it merges objects. None if it would fail."""
         types = {name: self._common(name) for name in self._seen}
-        for name, seen in self._seen.items():
-            if types[name] == MIXED and MIXED not in seen and name not in self._large:
-                try:
-                    merged = pa.unify_schemas([pa.schema({name: kind}) for kind in seen], promote_options="permissive")
-                except pa.ArrowException:
-                    return None
+        for name in [name for name, kind in types.items() if kind == MIXED]:
+            parsed = [pa.schema({name: kind}) for kind in (pa.null(), *self._seen[name]) if kind != MIXED]
+            try:
+                merged = pa.unify_schemas(parsed, promote_options="permissive")
+            except pa.ArrowException:
+                return None
+            if MIXED not in self._seen[name] and name not in self._large:  # Large integers have to stay exact.
                 types[name] = merged.types[0]
         return pa.schema(types)
 

@@ -69,3 +69,18 @@ def test_a_table_that_was_stored_with_rounded_integers_is_built_again(tmp_path):
     rounded = columns.from_records([line | {"id": 2.0**64} for line in lines])
     storage.cache.table("manifest", [[describe(str(tmp_path / "m.json"))], None], lambda: rounded)  # As 0.1.0 did.
     assert columns.values(read_manifest(tmp_path / "m.json", storage).table["id"]) == ids
+
+
+@pytest.mark.parametrize("last", [1, 0.5, "a", 2**60, [1], {"b": 1}, [{"b": 1}]])
+@pytest.mark.parametrize("first", [None, 1, 2**60, [], [0.5], {"a": 1}, [{"a": 1}]])
+def test_a_file_in_pieces_gets_the_types_that_it_has_in_one(tmp_path, monkeypatch, first, last):
+    path = tmp_path / "m.json"
+    path.write_text(json.dumps({"x": first, "y": {"a": 1}}) + "\n" + json.dumps({"x": last, "y": {"b": 1}}) + "\n")
+
+    def parsed():
+        return columns.concatenate([table for table, _ in json_tables.parse([describe(str(path))])]).to_pydict()
+
+    whole = parsed()
+    monkeypatch.setattr(json_tables, "PIECE_BYTES", 1)
+    monkeypatch.setattr(json_tables, "utf8_blocks", lambda *_: path.read_bytes().splitlines())
+    assert repr(parsed()) == repr(whole)
