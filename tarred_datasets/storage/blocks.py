@@ -134,8 +134,7 @@ class BlockFile:
     def release(self) -> None:
         """Let what has been read of a local file leave this process's memory. Its tables stay usable."""
         if isinstance(self._source, Path) and self._mapped is not None:
-            start, size = ctypes.c_void_p(self._mapped.address), ctypes.c_size_t(self._size)
-            ctypes.CDLL(None).madvise(start, size, mmap.MADV_DONTNEED)
+            _let_go(self._mapped)
 
     def copy_to(self, writer: BlockWriter) -> None:
         for number in range(len(self)):
