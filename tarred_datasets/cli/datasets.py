@@ -50,13 +50,13 @@ def open_speech(dataset: str, manifest: str | None, tokenizer: str | None, **opt
 
 
 def open_config(
-    path: str, section: str, overrides: Iterable[str], world_size: int
+    path: str, section: str, overrides: Iterable[str], world_size: int, steps: int | None = None
 ) -> tuple[dict[str, "Loader"], dict[str, str]]:
     """The section's loaders by name ("" if there is just one), and how each of its keys was understood."""
     from tarred_datasets.config.build import build
     from tarred_datasets.config.document import Document
 
-    built, account = build(Document(path, overrides), section, rank=0, world_size=world_size)
+    built, account = build(Document(path, overrides), section, rank=0, world_size=world_size, steps=steps)
     if built is None:
         raise click.UsageError(f"{section} of {path} names no data. Set it with an override.")
     return built if isinstance(built, dict) else {"": built}, account

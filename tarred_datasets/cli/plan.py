@@ -6,9 +6,13 @@ from typing import Any
 import click
 
 from tarred_datasets.cli.datasets import dataset_or_config, names_config, open_config, open_speech
+from tarred_datasets.cli.plan_sources import print_run, run_of
 from tarred_datasets.cli.terminal import dataset_options, json_option, plain, report_filtered, table
 
 _COLUMNS = ("rank", "steps", "samples", "padding", "repeats", "drops", "bytes")
+_MANY_SAMPLES = 1_000_000  # To walk for all columns. Bytes cost the most, since they need each shard's index.
+_MOST_WALKED = 2_000_000  # For one rank's samples, padding and repeats.
+_FEW_RANKS = 4
 _DATASET_OPTIONS = (
     "manifest",
     "tokenizer",
@@ -41,7 +45,10 @@ _DATASET_OPTIONS = (
 @click.option("--drop-last", is_flag=True)
 @click.option("--equal-steps/--no-equal-steps", default=True)
 @click.option("--costliest-first", is_flag=True)
+@click.option("--steps", type=click.IntRange(1), help="Plan a run of so many steps, without epochs.")
 @click.option("--epoch", type=click.IntRange(0), default=0, show_default=True)
+@click.option("--epochs", type=click.IntRange(1), default=1, help="Count a mix's sources over so many epochs.")
+@click.option("--full", is_flag=True, help="Show every rank and column, however large the data.")
 @click.option("--rank", type=click.IntRange(0), help="Show only this rank.")
 @click.option("--step", type=click.IntRange(0), help="Name the file IDs of this step, counted from 0 in the epoch.")
 @dataset_options
@@ -51,7 +58,10 @@ def plan(
     overrides: tuple[str, ...],
     section: str,
     world_size: int,
+    steps: int | None,
     epoch: int,
+    epochs: int,
+    full: bool,
     rank: int | None,
     step: int | None,
     as_json: bool,
@@ -61,23 +71,31 @@ def plan(
 
     DATASET is a packed folder, a pattern of tars, or a config (.yaml or .nemo) followed by any overrides. The other
     options are named after the arguments of the dataset and the Loader; a config takes them as overrides instead.
+    For a config that mixes sources, it also shows how much the run takes from each.
 
     \b
     Examples:
       tarred plan data/train --world-size 8 --batch-duration 600
       tarred plan data/train --world-size 8 --batch-duration 600 --epoch 3 --rank 5 --step 120
       tarred plan conformer.yaml --world-size 8 model.train_ds.batch_duration=600
+      tarred plan mix.yaml --world-size 64 --steps 500000
     """
     from tarred_datasets.engine.loader.loader import Loader
+    from tarred_datasets.engine.mix import Mix
 
     account: dict[str, str] = {}
     if names_config(dataset, section, overrides, options):
-        loaders, account = open_config(dataset, section, overrides, world_size)
+        loaders, account = open_config(dataset, section, overrides, world_size, steps)
     else:
         opened = open_speech(dataset, **{name: options.pop(name) for name in _DATASET_OPTIONS})
-        loaders = {"": Loader(opened, rank=0, world_size=world_size, **options)}
+        loaders = {"": Loader(opened, rank=0, world_size=world_size, steps=steps, **options)}
 
-    reports = {name: _report(loader, world_size, epoch, rank, step) for name, loader in loaders.items()}
+    # Programs count on every rank and column of an epoch. A run by steps may be longer than anyone would wait for.
+    full = full or (as_json and steps is None and "steps" not in account)
+    reports = {name: _report(loader, world_size, epoch, rank, step, full) for name, loader in loaders.items()}
+    for name, loader in loaders.items():
+        if step is None and isinstance(loader.dataset, Mix):
+            reports[name]["run"] = run_of(loader, epoch, epochs)
     if as_json:
         whole = reports.get("") or {"loaders": reports}
         click.echo(json.dumps(whole | ({"keys": account} if account else {}), indent=2))
@@ -91,18 +109,31 @@ def plan(
         (_print_table if step is None else _print_file_ids)(report)
 
 
-def _report(loader: Any, world_size: int, epoch: int, rank: int | None, step: int | None) -> dict[str, Any]:
+def _report(loader: Any, world_size: int, epoch: int, rank: int | None, step: int | None, full: bool) -> dict[str, Any]:
     from tarred_datasets import arguments
 
+    ranks = list(range(world_size)) if rank is None else [arguments.rank_in("--rank", rank, world_size)]
+    columns: tuple[str, ...] = _COLUMNS[1:]
+    samples = 0 if full or step is not None else _rough_samples(loader.plan(epoch, rank=ranks[0]))
+    if is_brief := samples * len(ranks) > _MANY_SAMPLES:
+        ranks, columns = ranks[:_FEW_RANKS], _COLUMNS[1:-1] if samples <= _MOST_WALKED else ("steps", "drops")
+
     rows: list[dict[str, Any]] = []
-    for number in range(world_size) if rank is None else [arguments.rank_in("--rank", rank, world_size)]:
+    for number in ranks:
         planned = loader.plan(epoch, rank=number)
         if step is None:
-            rows.append({"rank": number} | {name: getattr(planned, name) for name in _COLUMNS[1:]})
+            rows.append({"rank": number} | {name: getattr(planned, name) for name in columns})
         else:
             rows.append({"rank": number, "step": step, "file_ids": planned.file_ids(step)})
 
-    return {"epoch": epoch, "world_size": world_size, "filtered": loader.stats.filtered, "ranks": rows}
+    report = {"epoch": epoch, "world_size": world_size, "filtered": loader.stats.filtered, "ranks": rows}
+    return report | ({"brief": True} if is_brief else {})
+
+
+def _rough_samples(planned: Any) -> float:
+    """A pass's samples, going by its first few batches."""
+    sizes = [len(planned.keys(step)) for step in range(min(planned.steps, 16))]
+    return float(planned.steps * sum(sizes) / max(len(sizes), 1))
 
 
 def _print_file_ids(report: dict[str, Any]) -> None:
@@ -112,6 +143,15 @@ def _print_file_ids(report: dict[str, Any]) -> None:
 
 
 def _print_table(report: dict[str, Any]) -> None:
-    shown = ([format(row[name], ".1%" if name == "padding" else ",") for name in _COLUMNS] for row in report["ranks"])
-    table([_COLUMNS, *shown])
+    rows = report["ranks"]
+    shown = ([format(value, ".1%" if name == "padding" else ",") for name, value in row.items()] for row in rows)
+    table([list(rows[0]), *shown])
+    if report.get("brief"):
+        lacking = ", ".join(name for name in _COLUMNS if name not in rows[0])
+        click.echo(
+            f"To be quick on so much data, this shows {len(rows):,} of {report['world_size']:,} ranks, without "
+            f"{lacking}. --full shows everything, and --rank chooses one."
+        )
     report_filtered(report["filtered"])
+    if "run" in report:
+        print_run(report["run"])

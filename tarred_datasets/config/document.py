@@ -157,7 +157,7 @@ def _may_set(holder: Any, key: str) -> bool:
 
 def _value(text: str) -> Any:
     if text.startswith(("{", "[{")):  # Hydra needs no space after a key's colon, and YAML does.
-        text = re.sub(r"([{,]\s*\w+):", r"\1: ", text)
+        text = re.sub(r"([{,]\s*(?:\w+|\d[\w.+]*)):", r"\1: ", text)
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException):  # Such as a path that starts with a brace.

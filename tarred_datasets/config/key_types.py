@@ -24,7 +24,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
         int,
         "batch_size batch_tokens order_ranks num_workers prefetch_factor max_errors sample_rate shuffle_n max_utts "
         "blank_index unk_index concat_sampling_seed tar_shuffle_n tokens_in_batch max_seq_length min_seq_length "
-        "num_samples batch_step slice_length cut_text_into_windows_tokens",
+        "num_samples batch_step slice_length cut_text_into_windows_tokens steps epoch_size",
     ),
     (
         float,
@@ -37,7 +37,8 @@ _BY_TYPE: list[tuple[Any, str]] = [
         str,
         "kind on_error cache_dir multiprocessing_context shard_strategy tarred_shard_strategy parser delimiter "
         "bucketing_strategy concat_sampling_technique dataset_type text_field lang_field truncate_offset_type keep "
-        "prompt_format type dir model_path vocab_path library tokenizer_name tokenizer_model model_name _target_",
+        "prompt_format type dir model_path vocab_path library tokenizer_name tokenizer_model model_name _target_ "
+        "by source_name",
     ),
     (
         _Paths,
@@ -48,7 +49,9 @@ _BY_TYPE: list[tuple[Any, str]] = [
     (int | list[int], "bucket_batch_size bucketing_batch_size bucketing_weights prepend_id"),
     (float | list[float], "concat_sampling_probabilities noise_snr reweight_temperature min_tps max_tps"),
     (list[float | list[float]], "bucket_duration_bins"),
-    (str | list[str], "tgt_language"),
+    (str | list[str], "tgt_language source_names"),
+    (float | list[float] | dict[str, float], "max_repeats"),
+    (dict[Any, list[float] | dict[str, float]], "schedule"),
     (int | Literal["trng", "randomized"], "seed"),
     (int | Word | list[int], "channel_selector"),  # A word is "average", or a key of the manifest.
     (float | Word, "cache_size"),

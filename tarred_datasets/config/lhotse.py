@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tarred_datasets.config import lhotse_keys, speech_sections
+from tarred_datasets.config import lhotse_keys, mix_keys, speech_sections
 from tarred_datasets.config.cuda_allocator import expand_segments
 from tarred_datasets.config.document import parse
 from tarred_datasets.config.lhotse_augment import lhotse_augmentor
@@ -29,7 +29,7 @@ def build(request: Request) -> Loader | dict[str, Loader]:
     section, get = request.section, request.section.get
     tokenizer = speech_tokenizer(request)
     own = names("use_lhotse features") | (speech_sections.CHARACTER_KEYS if tokenizer is None else names(""))
-    section.check(COMMON | lhotse_keys.KEYS | Keys(own, speech_sections.ALL_KEYS))
+    section.check(COMMON | lhotse_keys.KEYS | mix_keys.known(request.training) | Keys(own, speech_sections.ALL_KEYS))
     for key in ("augmentor", "trim_silence", "is_concat"):
         if get(key):
             warnings.warn(f"In {section}, {key} is ignored under use_lhotse, as it is in NeMo.", stacklevel=3)
@@ -47,8 +47,11 @@ def build(request: Request) -> Loader | dict[str, Loader]:
         section.given(names("text_field lang_field")),
     )
     if get("input_cfg"):
-        dataset = sources.group(get("input_cfg"), fields, 0, finite)
+        if get("source_names") is not None:
+            raise section.error("source_names is for a list of manifests. In input_cfg, give each its source_name.")
+        dataset = sources.group(get("input_cfg"), fields, 0, finite, outermost=True)
     elif not isinstance(manifests, list):
+        request.refuse_mix_keys("List the manifests, or use input_cfg.")
         dataset = sources.dataset(manifests, get("tarred_audio_filepaths"), fields)
     else:
         entries = request.paired("manifest_filepath", "tarred_audio_filepaths")
@@ -57,7 +60,9 @@ def build(request: Request) -> Loader | dict[str, Loader]:
             named = zip(request.name_each(manifests), datasets, strict=True)
             return {name: request.loader(part, defaults, **overridden) for name, part in named if part}
         weights = [[*as_list(entry), len(part or ())][1] for entry, part in zip(manifests, datasets, strict=True)]
-        dataset = sources.mix(datasets, weights, finite)
+        if get("by", "samples") != "samples" and not finite and all(len(as_list(entry)) == 1 for entry in manifests):
+            weights = []  # Shares follow size, in that unit.
+        dataset = sources.mix(datasets, weights, finite, mix_keys.source_names(section, len(datasets)), outermost=True)
     return request.loader(dataset, defaults, **overridden)
 
 
@@ -69,7 +74,8 @@ class _Sources:
         self._filters = LhotseFilters(request.section)
         self._options: dict[str, Any] | None = None
 
-    def group(self, items: Any, inherited: dict[str, Any], depth: int, finite: bool) -> Dataset:
+    def group(self, items: Any, inherited: dict[str, Any], depth: int, finite: bool, outermost: bool) -> Dataset:
+        """The section's keys steer the `outermost` Mix. A list of one source without a name is just that source."""
         where = f"input_cfg of {self._section}"
         if isinstance(items, str):
             where = items
@@ -87,26 +93,44 @@ class _Sources:
         ):
             raise self._section.error(f"{where} must be a list of sources, nested at most {_DEEPEST} deep.")
         sections = [Section(OmegaConf.create(item), f"source {number} in {where}") for number, item in enumerate(items)]
-        datasets, weights = (
-            [unless_empty(self._item, item, inherited, depth, finite) for item in sections],
-            [item.get("weight") for item in sections],
-        )
+        given = [item.get("source_name") for item in sections]
+        is_named = any(name is not None for name in given)
+        named = mix_keys.checked_names(self._section, given, f"the source_name keys of {where}") if is_named else None
+        is_steered = outermost and self._request.wants_mix and sections[0].get("type") != "group"
+        is_alone = len(sections) == 1 and not (is_named or is_steered)
+        datasets = [
+            unless_empty(self._item, item, inherited, depth, finite, outermost and is_alone) for item in sections
+        ]
+        weights = [item.get("weight") for item in sections]
         if None in weights and any(weight is not None for weight in weights):
             raise self._section.error(f"in {where}, some sources have a weight and others none. Give all or none.")
         temperatures = self._section.get("reweight_temperature", 1)
         power = [*temperatures, *[1] * _DEEPEST][depth] if isinstance(temperatures, list) else temperatures
-        if len(datasets) == 1 and datasets[0]:
+        if is_alone and datasets[0]:
             return datasets[0]
-        return self.mix(datasets, [1 if weight is None else weight and weight**power for weight in weights], finite)
+        weights = [1 if weight is None else weight and weight**power for weight in weights]
+        return self.mix(datasets, weights, finite, named, outermost)
 
-    def mix(self, datasets: Sequence[Dataset | None], weights: Sequence[Any], finite: bool) -> Mix:
+    def mix(
+        self,
+        datasets: Sequence[Dataset | None],
+        weights: Sequence[Any],
+        finite: bool,
+        named: Sequence[str] | None,
+        outermost: bool,
+    ) -> Mix:
         """Under `force_finite` NeMo reads each source once, whatever its weight, but never draws one of weight 0."""
-        if finite and self._request.training:
-            weighted = zip(datasets, weights, strict=True)
-            drawn = [dataset for dataset, weight in weighted if self._section.typed("weight", weight) != 0]
-            if drawn:
-                return self._request.mix(drawn)
-        return self._request.mix(datasets, weights)
+        request = self._request
+        if finite and request.training:
+            if outermost and request.steering:
+                raise self._section.error(
+                    f"force_finite reads each source once, which leaves {request.steering[0]} no say. Remove one."
+                )
+            is_on = [self._section.typed("weight", weight) != 0 for weight in weights]
+            if any(is_on):
+                drawn = [dataset if on else None for dataset, on in zip(datasets, is_on, strict=True)]
+                return request.mix(drawn, named=named)
+        return request.mix(datasets, weights, named=named, outermost=outermost, by=self._section.get("by", "samples"))
 
     def dataset(self, manifests: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
         dataset = LhotseStyleDataset(tars, manifests, **fields, **self._shared())
@@ -121,7 +145,7 @@ class _Sources:
             )
         return self._filters.apply(dataset)
 
-    def _item(self, item: Section, inherited: dict[str, Any], depth: int, finite: bool) -> Dataset:
+    def _item(self, item: Section, inherited: dict[str, Any], depth: int, finite: bool, outermost: bool) -> Dataset:
         kind = item.get("type")
         if kind not in ("group", "nemo", "nemo_tarred"):
             raise item.error(f"the type {kind!r} is not supported; use nemo_tarred, nemo or group.")
@@ -133,7 +157,7 @@ class _Sources:
         tags = own_tags | inherited.get("tags", {}) | ({"lang": own_tags["lang"]} if "lang" in own_tags else {})
         fields = inherited | item.given(names("text_field lang_field")) | {"tags": tags}
         if kind == "group":
-            return self.group(item.get("input_cfg"), fields, depth + 1, item.get("force_finite", finite))
+            return self.group(item.get("input_cfg"), fields, depth + 1, item.get("force_finite", finite), outermost)
         if not item.get("manifest_filepath") or (kind == "nemo_tarred" and not item.get("tarred_audio_filepaths")):
             raise item.error("it needs manifest_filepath, and as nemo_tarred also tarred_audio_filepaths.")
         return self.dataset(item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields)

@@ -39,7 +39,8 @@ NAMES = frozenset((*KEYS.supported, *KEYS.inert, *KEYS.refused))
 
 SOURCE_KEYS = Keys(
     names(
-        "type input_cfg manifest_filepath tarred_audio_filepaths weight tags text_field lang_field shuffle force_finite"
+        "type input_cfg manifest_filepath tarred_audio_filepaths weight tags text_field lang_field shuffle "
+        "force_finite source_name"
     ),
     names("shard_seed max_open_streams skip_missing_manifest_entries tarred_random_access name"),
     {"slice_length": None, "metadata_only": False},

@@ -33,5 +33,5 @@ def build(request: Request, kind: str) -> Loader:
     if missing:
         raise section.error(f"the kind {kind!r} needs the key {missing[0]}.")
     # A plugin's own argument of that name may mean anything, such as the patience of its client.
-    fixed: dict[str, Any] = {"timeout": 0} if "timeout" in types else {}
+    fixed: dict[str, Any] = dict.fromkeys(types.keys() & {"timeout", "steps"})
     return request.loader(dataset_type(**options), **fixed)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from tarred_datasets.config import mix_keys
 from tarred_datasets.config.document import Document
 from tarred_datasets.config.features import feature_modules
 from tarred_datasets.config.section import Keys, Section, names
@@ -23,7 +24,7 @@ DATASET_KEYS = names("on_error max_errors cache_dir cache_size storage_options v
 LOADER_KEYS = names(
     "batch_size batch_duration batch_tokens quadratic_duration bucket_duration_bins bucket_batch_size bucketing "
     "drop_last equal_steps order_ranks costliest_first num_workers pin_memory prefetch_factor persistent_workers "
-    "multiprocessing_context timeout"
+    "multiprocessing_context timeout steps"
 )
 CONCAT_KEYS = names("concat_sampling_technique concat_sampling_temperature concat_sampling_probabilities")
 COMMON = Keys(
@@ -43,6 +44,7 @@ class Request:
     world_size: int | None = None
     transform: Callable[[Any, Context], Any] | None = None
     collate_fn: Callable[[list[Any]], Any] | None = None
+    steps: int | None = None
 
     @property
     def model(self) -> Section:
@@ -67,27 +69,57 @@ class Request:
         return options
 
     def loader(self, dataset: Dataset, defaults: dict[str, Any] | None = None, **fixed: Any) -> Loader:
-        """The section's keys beat `defaults`, `fixed` beats them, and the caller's `collate_fn` beats all."""
-        options: dict[str, Any] = {"shuffle": self.shuffle} | (defaults or {}) | self.section.given(LOADER_KEYS) | fixed
+        """The section's keys beat `defaults`, `fixed` beats them, and the caller's arguments beat all."""
+        written = self.section.given(LOADER_KEYS - fixed.keys())
+        options: dict[str, Any] = {"shuffle": self.shuffle} | (defaults or {}) | written | fixed
+        if self.steps is not None:
+            options["steps"] = self.steps
         if self.collate_fn is not None:
             options["collate_fn"] = self.collate_fn
         if self.section.get("features"):
             options["features"] = [module.train(self.training) for module in feature_modules(self.model)]
         return Loader(dataset, rank=self.rank, world_size=self.world_size, **options)
 
-    def mix(self, datasets: Sequence[Dataset | None], weights: Sequence[Any] | None = None, **options: Any) -> Mix:
+    @property
+    def steering(self) -> list[str]:
+        """Those of the keys for a Mix that are set and count."""
+        return sorted(self.section.given(mix_keys.STEERING)) if self.training else []
+
+    @property
+    def wants_mix(self) -> bool:
+        """Whether even one source is to be a Mix."""
+        return bool(self.steering) or self.section.get("source_names") is not None
+
+    def refuse_mix_keys(self, remedy: str) -> None:
+        """For a section that mixes nothing."""
+        if self.training and self.wants_mix:
+            key = [*self.steering, "source_names"][0]
+            raise self.section.error(f"{key} is for a mix of sources, and this section has none. {remedy}")
+
+    def mix(
+        self,
+        datasets: Sequence[Dataset | None],
+        weights: Sequence[Any] | None = None,
+        *,
+        named: Sequence[str] | None = None,
+        outermost: bool = False,
+        **options: Any,
+    ) -> Mix:
         """Mix the datasets that are not empty. Outside training, every sample is scored once, whatever the weights."""
-        left = [dataset for dataset in datasets if dataset is not None]
+        left = {place: dataset for place, dataset in enumerate(datasets) if dataset is not None}
         if not left:
             raise NothingLeft(f"In {self.section}, the filters leave no sample of any source. Loosen them.")
+        kept = {place: named[place] if named else str(number) for number, place in enumerate(left)}
+        sources = {kept[place]: dataset for place, dataset in left.items()} if named else list(left.values())
         if not self.training:
-            return Mix(left)
-        if not weights:
-            return Mix(left, **options)
-        # A weight that stands beside its manifest is still text if it was quoted, as the manifest is.
-        numbers = [self.section.typed("weight", weight) for weight in weights]
-        kept = [weight for weight, dataset in zip(numbers, datasets, strict=True) if dataset is not None]
-        return Mix(left, kept, **options)
+            return Mix(sources)
+        if weights:
+            # A weight that stands beside its manifest is still text if it was quoted, as the manifest is.
+            numbers = [self.section.typed("weight", weight) for weight in weights]
+            options["weights"] = [numbers[place] for place in left]
+        if outermost:
+            options = mix_keys.Steering(self.section, named, len(datasets), kept).applied_to(options)
+        return Mix(sources, **options)
 
     def concat(self, datasets: Sequence[Dataset | None]) -> Mix:
         get = self.section.get
@@ -105,9 +137,12 @@ class Request:
         }
         if technique not in techniques:
             raise self.section.error(f"concat_sampling_technique must be one of {list(techniques)}, got {technique!r}.")
-        samples = sum(len(dataset) for dataset in datasets if dataset is not None)
-        size = int(get("concat_sampling_scale", 1) * samples)
-        return self.mix(datasets, epoch_size=size, seed=get("concat_sampling_seed"), **techniques[technique])
+        options = techniques[technique] | {"seed": get("concat_sampling_seed")}
+        if (scale := get("concat_sampling_scale", 1)) != 1:
+            if "epoch_size" in self.steering:
+                raise self.section.error("epoch_size and concat_sampling_scale both size the epoch. Remove one.")
+            options["epoch_size"] = int(scale * sum(len(dataset) for dataset in datasets if dataset is not None))
+        return self.mix(datasets, named=mix_keys.source_names(self.section, len(datasets)), outermost=True, **options)
 
     def name_each(self, paths: Sequence[Any]) -> list[str]:
         """Names for several validation sets: the section's `name` list, or else the files' own."""

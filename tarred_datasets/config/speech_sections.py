@@ -6,7 +6,7 @@ from typing import Any
 
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, ASRSpeechLabel
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
-from tarred_datasets.config import lhotse_keys
+from tarred_datasets.config import lhotse_keys, mix_keys
 from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.config.tokenizers import speech_tokenizer
@@ -59,10 +59,13 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     # Without use_lhotse, NeMo ignores Lhotse's keys too. A source of data must not go unnoticed, though.
     section.check(
         COMMON
+        | mix_keys.known(request.training)
         | Keys(supported, ALL_KEYS | lhotse_keys.NAMES - {"input_cfg"}, {"is_audio_pair": False, "input_cfg": None})
     )
     if not (section.get("tarred_audio_filepaths") if tarred else manifests):
         raise section.error("manifest_filepath is needed or, with is_tarred, tarred_audio_filepaths. Set it.")
+    if not section.get("is_concat"):
+        request.refuse_mix_keys("Set is_concat to true, and list the sources.")
 
     options = request.dataset_options() | section.given(
         names("channel_selector" if tarred else "channel_selector max_utts")
@@ -209,7 +212,9 @@ def _in_one(request: Request, buckets: list[TarredDataset | None]) -> Dataset | 
     if len(buckets) == 1 or not any(buckets):
         return buckets[0]
     counts = [len(bucket or ()) * times for bucket, times in zip(buckets, _repeats(request, len(buckets)), strict=True)]
-    return request.mix(buckets, counts, epoch_size=sum(counts))
+    # A source keeps its place by name only if its parts have names too.
+    named = [str(number) for number in range(len(buckets))] if request.section.get("source_names") else None
+    return request.mix(buckets, counts, named=named, epoch_size=sum(counts))
 
 
 def _bucket_sizes(request: Request, count: int) -> list[int]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tarred_datasets.catalogs.tokens.metadata import FORMAT_VERSION, Metadata
+from tarred_datasets.config import mix_keys
 from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.config.tokenizers import text_tokenizer
@@ -43,9 +44,8 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         (_TARRED | {"tokens_in_batch"} if tarred else _PLAIN) | CONCAT_KEYS | names("use_tarred_dataset dataset_type")
     )
     supported -= names("" if get("clean") else "max_seq_length")
-    section.check(
-        COMMON | Keys(supported | (_PAIRS if pairs else names("")), _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
-    )
+    own = Keys(supported | (_PAIRS if pairs else names("")), _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
+    section.check(COMMON | mix_keys.known(request.training) | own)
     if get("dataset_type", "text") not in ("tarred", "text"):
         raise section.error(f"dataset_type must be tarred or text, got {get('dataset_type')!r}.")
     tokenizers = [
@@ -87,7 +87,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
 
     if several and not request.training:
         return dict(zip(request.name_each(get(key)), map(loader, datasets), strict=True))
-    return loader(request.concat(datasets) if len(datasets) > 1 else datasets[0])
+    return loader(request.concat(datasets) if len(datasets) > 1 or request.wants_mix else datasets[0])
 
 
 def _windows(request: Request) -> Loader:

@@ -59,13 +59,13 @@ class ResumeCallback(Callback):
             raise ConfigError(f"ResumeCallback needs one td.Loader to train on, got {type(loader).__name__}.")
         self._loader = loader
         if self._restored:
-            counted = len(loader)
+            counted, saved_epoch = len(loader), self._restored["epoch"]
             loader.load_state_dict(self._restored, self._strict)
-            # A Mix whose weights have changed may have another length than it had before it knew its places.
-            if trainer.fit_loop.max_batches == counted:
-                trainer.fit_loop.max_batches = len(loader)
-            if trainer.val_check_batch == counted:
-                trainer.val_check_batch = len(loader)
+            if len(loader) != counted:  # A Mix with other weights has its length only once it knows its places.
+                _count_batches_again(trainer, len(loader))
+            if loader.epoch < saved_epoch:  # A finished run by steps has been given more steps.
+                counts: Any = trainer.fit_loop.epoch_progress.current
+                counts.ready = counts.started = counts.processed = counts.completed = loader.epoch
             self._restored = loader.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -82,6 +82,16 @@ class ResumeCallback(Callback):
         counts.ready = counts.started = counts.processed = counts.completed = done
         loop.batch_progress.is_last_batch = False
         loop.restarting = loop.restarting or done != 0
+
+
+def _count_batches_again(trainer: Any, length: int) -> None:
+    """Renew all that Lightning has worked out from the Loader's length, which it asks for before any callback runs."""
+    loop, limit = trainer.fit_loop, trainer.limit_train_batches
+    loop.max_batches = min(length, limit) if isinstance(limit, int) else max(int(length * limit), 1)
+    loop._combined_loader.limits = loop.max_batches
+    iter(loop._data_fetcher)
+    if not isinstance(trainer.val_check_interval, int | None):
+        trainer.val_check_batch = max(int(loop.max_batches * trainer.val_check_interval), 1)
 
 
 class DataModule(LightningDataModule):
@@ -131,7 +141,11 @@ class DataModule(LightningDataModule):
 
 
 def add_callback(trainer: Any, callback: ResumeCallback) -> None:
-    """Put `callback` first, in place of any plainer `ResumeCallback`, unless the trainer has one of its class."""
+    """Put `callback` first, in place of any plainer `ResumeCallback`, unless the trainer has one of its class.
+
+    It is only as strict as the one that it replaces.
+    """
     if not any(isinstance(present, type(callback)) for present in trainer.callbacks):
+        callback._strict = all(own._strict for own in [callback, *trainer.callbacks] if isinstance(own, ResumeCallback))
         others = [other for other in trainer.callbacks if not isinstance(other, ResumeCallback)]
         trainer.callbacks[:] = [callback, *others]
