@@ -116,7 +116,9 @@ def _report(loader: Any, world_size: int, epoch: int, rank: int | None, step: in
     columns: tuple[str, ...] = _COLUMNS[1:]
     samples = 0 if full or step is not None else _rough_samples(loader.plan(epoch, rank=ranks[0]))
     if is_brief := samples * len(ranks) > _MANY_SAMPLES:
-        ranks, columns = ranks[:_FEW_RANKS], _COLUMNS[1:-1] if samples <= _MOST_WALKED else ("steps", "drops")
+        # On small data, a rank forms the batches of all ranks to find its own.
+        walked = samples * (world_size if len(loader.dataset) < _MANY_SAMPLES else 1)
+        ranks, columns = ranks[:_FEW_RANKS], _COLUMNS[1:-1] if walked <= _MOST_WALKED else ("steps", "drops")
 
     rows: list[dict[str, Any]] = []
     for number in ranks:
