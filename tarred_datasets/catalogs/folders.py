@@ -4,7 +4,7 @@ import contextlib
 import glob
 import itertools
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tarred_datasets.catalogs.nemo.listed import ListedRows
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
@@ -15,7 +15,6 @@ from tarred_datasets.catalogs.nemo.stored_catalog import StoredCatalog, describe
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.sidecars import SidecarManifest, clips_of
 from tarred_datasets.errors import ManifestError, TarredError
-from tarred_datasets.formats import stored_index
 from tarred_datasets.formats.shard_lists import ShardList, find_shards
 from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.formats.text_files import stream_lines
@@ -40,7 +39,6 @@ class Located:
     manifests: Paths | None
     metadata: str | None
     storage: Storage
-    _checksums: dict[str, dict[int, int]] = field(default_factory=dict)
 
     def has_transcripts(self) -> bool:
         """Whether the first tar that has clips has a transcript or label beside one of them."""
@@ -85,15 +83,6 @@ class Located:
         """A fault, if a whole folder lacks shards that its lines name. A pattern may well choose only some."""
         count = rows.filtered.get("shard_not_given") if os.path.isdir(str(self.paths)) else 0
         return [f"{self.paths}: {count} line(s) name a shard that is not there. Restore it."] if count else []
-
-    def checksum_of(self, member: Member) -> int | None:
-        """The CRC-32 that the member was packed with, if it is known."""
-        if not self._checksums:
-            for shard in self.shards.shards:
-                stored = stored_index.load(shard, self.storage)
-                sums = stored.checksums if stored and stored.size == shard.size else None
-                self._checksums[shard.location] = dict(zip(stored.starts, sums, strict=True)) if stored and sums else {}
-        return self._checksums[member.file.location].get(member.start)
 
 
 def manifest_name(version: int) -> str:

@@ -5,8 +5,10 @@ given one candidate cell at a time: over a whole file, it would let such a sente
 """
 
 import csv
+import itertools
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 _MOST_CELL_LINES = 100
@@ -42,29 +44,33 @@ def tsv_cells(lines: Iterable[str]) -> Iterator[list[str]]:
         yield cells
 
 
-def tsv_rows(lines: list[str], start: int) -> Iterator[tuple[int, list[str]]]:
-    """The line number and cells of each row from `lines[start]`, the header, on. A row may take several lines."""
-    lines = [line.rstrip("\n") for line in lines]
-    tabs = lines[start].count("\t")
-    numbers, rows = [], []
-    while start < len(lines):
-        stop = _end_of_row(lines, start, tabs)
-        numbers.append(start + 1)
-        rows.append("\n".join(lines[start:stop]))
-        start = stop
-    return zip(numbers, tsv_cells(rows), strict=True)
+def tsv_rows(lines: Iterable[str], first_number: int) -> Iterator[tuple[int, list[str]]]:
+    """The line number and cells of each row, from the header on. A row may take several lines."""
+    for_numbers, for_cells = itertools.tee(_rows_of(lines, first_number))
+    return zip((number for number, _ in for_numbers), tsv_cells(row for _, row in for_cells), strict=True)
 
 
-def _end_of_row(lines: list[str], start: int, tabs: int) -> int:
+def _rows_of(lines: Iterable[str], number: int) -> Iterator[tuple[int, str]]:
+    unread = (line.rstrip("\n") for line in lines)
+    ahead = deque(itertools.islice(unread, _MOST_CELL_LINES))
+    tabs = ahead[0].count("\t")
+    while ahead:
+        count = _lines_in_row(ahead, tabs)
+        yield number, "\n".join(ahead.popleft() for _ in range(count))
+        ahead.extend(itertools.islice(unread, count))
+        number += count
+
+
+def _lines_in_row(lines: deque[str], tabs: int) -> int:
     """A quote that is left open goes on to the line that closes it, but only over lines too short to be rows."""
-    closed = lines[start].rpartition("\t")[2] + '"'
+    closed = lines[0].rpartition("\t")[2] + '"'
     if _unquoted(closed) != closed:
-        for at in range(start + 1, min(start + _MOST_CELL_LINES, len(lines))):
+        for at in range(1, len(lines)):
             if lines[at].count("\t") >= tabs:
                 break
             if lines[at].count('"') % 2:
                 return at + 1
-    return start + 1
+    return 1
 
 
 def _joined_at_quoted_tabs(parts: list[str]) -> Iterator[str]:

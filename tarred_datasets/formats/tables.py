@@ -1,14 +1,16 @@
 """CSV and TSV files with a header, as corpora and spreadsheets have them."""
 
 import csv
-import io
+import functools
+import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.delimited import next_row, tsv_rows
 from tarred_datasets.formats.json_lines import Record
-from tarred_datasets.formats.text_files import read_text
+from tarred_datasets.formats.text_files import universal_lines
 from tarred_datasets.storage.files import File
 
 _DECIMAL_COMMA = re.compile(r"\s*\d+,\d+\s*")
@@ -17,17 +19,24 @@ _TITLE_ROWS = 10
 
 def table_records(file: File, path_columns: Iterable[str], faults: list[str]) -> Iterator[tuple[int, Record]]:
     """Each row's line and its filled cells. The header is the first row that has one of `path_columns`."""
-    lines = io.StringIO(read_text(file), newline=None).readlines()
-    start, delimiter = _find_header(lines, {name.casefold() for name in path_columns}, file)
-    rows = tsv_rows(lines, start) if delimiter == "\t" else _csv_rows(lines, start, delimiter, file)
-    header = [name.strip() for name in next(rows)[1]]
+    head = list(itertools.islice(universal_lines(file), _TITLE_ROWS))
+    start, delimiter = _find_header(head, {name.casefold() for name in path_columns}, file)
+    header = [name.strip() for name in next(_rows(file, start, delimiter))[1]]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ManifestError(f"{file.location}, line {start + 1} has the column {repeated[0]!r} twice. Rename one.")
-    body = [(line, cells) for line, cells in rows if any(cell.strip() for cell in cells)]
-    # Rows may all end in a delimiter. One that does so alone has one too many further up.
-    padded = len(body) > 1 and len({len(cells) for _, cells in body}) == 1
-    for line, cells in body:
-        if any(cell.strip() or not padded for cell in cells[len(header) :]):
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        rows = itertools.islice(_rows(file, start, delimiter), 1, None)
+        return ((line, cells) for line, cells in rows if any(cell.strip() for cell in cells))
+
+    @functools.cache
+    def is_padded() -> bool:
+        """Rows may all end in a delimiter. One that does so alone has one too many further up."""
+        widths = Counter(len(cells) for _, cells in body())
+        return widths.total() > 1 and len(widths) == 1
+
+    for line, cells in body():
+        if any(cell.strip() or not is_padded() for cell in cells[len(header) :]):
             faults.append(
                 f"{file.location}, line {line}: it has {len(cells)} cells, and the header {len(header)}. Put quotes "
                 f"around any text with a {delimiter!r} in it."
@@ -56,8 +65,14 @@ def _find_header(lines: list[str], wanted: set[str], file: File) -> tuple[int, s
     )
 
 
-def _csv_rows(lines: list[str], start: int, delimiter: str, file: File) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+def _rows(file: File, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The line number and cells of each row, from the header on."""
+    lines = itertools.islice(universal_lines(file), start, None)
+    return tsv_rows(lines, start + 1) if delimiter == "\t" else _csv_rows(lines, start, delimiter, file)
+
+
+def _csv_rows(lines: Iterable[str], start: int, delimiter: str, file: File) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:
         while (cells := next_row(reader)) is not None:

@@ -1,6 +1,7 @@
 """Text from a file or a member, in any compression that shards may have, and in UTF-8, UTF-16 or UTF-32."""
 
 import codecs
+import io
 import itertools
 import json
 from collections.abc import Iterator
@@ -45,6 +46,19 @@ def utf8_blocks(file: File, size: int) -> Iterator[bytes]:
             held, is_first = held[end:], False
     if held:
         yield _as_utf8(bytes(held), file.location, ManifestError) if is_first else bytes(held)
+
+
+def universal_lines(file: File) -> Iterator[str]:
+    """The lines of `read_text`, with a line feed for any line end, from one block of the file at a time."""
+    done = 0
+    for block in utf8_blocks(file, _PIECE):
+        try:
+            lines = io.StringIO(block.decode(), newline=None).readlines()
+        except UnicodeDecodeError as fault:
+            before = _text_before(fault)
+            raise ManifestError(_not_text(file.location, done + before.count(_newline_of(before)) + 1, fault)) from None
+        done += len(lines)
+        yield from lines
 
 
 def decode_text(data: bytes, name: object, error: type[TarredError] = ManifestError) -> str:

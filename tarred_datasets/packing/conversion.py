@@ -11,7 +11,7 @@ from tarred_datasets.audio.decoders import mp3, other
 from tarred_datasets.audio.decoders.base import HEAD
 from tarred_datasets.audio.decoders.flac import header as flac_header
 from tarred_datasets.audio.decoders.pcm import headers, wav_header
-from tarred_datasets.audio.decoders.tags import after_tags
+from tarred_datasets.audio.decoders.tags import after_leading_tags
 from tarred_datasets.audio.encode import encode
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import DecodeError
@@ -62,7 +62,7 @@ class Conversion:
 
 def format_of(member: Member) -> str | None:
     """The usual extension of a common format, by a file's content."""
-    head = _past_id3(member)
+    head = _past_tags(member)
     if head[8:12] == b"WAVE":
         return "wav"
     if head.startswith(b"fLaC"):
@@ -76,10 +76,10 @@ def format_of(member: Member) -> str | None:
     return "mp3" if not head.startswith(_MATROSKA) and _is_padded_mp3(member) else None
 
 
-def _past_id3(member: Member) -> bytes:
+def _past_tags(member: Member) -> bytes:
     """The first bytes after any tags, which are put before FLAC, AAC and WAV as well as MP3."""
     head = member.read(0, HEAD)
-    return member.read(after_tags(member.read, 0), HEAD) if head.startswith(b"ID3") else head
+    return member.read(start, HEAD) if (start := after_leading_tags(member, head)) else head
 
 
 def _is_padded_mp3(member: Member) -> bool:
@@ -100,7 +100,7 @@ def _bits(member: Member) -> int:
     elif format_of(member) == "oga":
         is_deep = (int.from_bytes(head[_OGG_FLAC_DEPTH:][:2]) >> 4 & 31) + 1 > 16
     else:
-        is_deep = bool(headers.parse(member, _past_id3(member))) and _is_deep_to_libsndfile(member, head)
+        is_deep = bool(headers.parse(member, _past_tags(member))) and _is_deep_to_libsndfile(member, head)
     return 24 if is_deep else 16
 
 

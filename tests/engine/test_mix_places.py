@@ -72,15 +72,26 @@ def test_other_samples_under_one_name_are_refused_or_start_afresh(abc):
     assert_laps_in_order([[samples_of(seen, "a")], *cluster.run()], [a, grown])
 
 
-def test_under_replicate_weights_change_between_epochs():
+@pytest.mark.parametrize("caps", CAPS, ids=["by count", "by duration"])
+def test_a_mix_by_name_has_its_laps_in_order_from_the_start(abc, caps):
+    cluster = Cluster(td.Mix({own.name: own for own in abc}, [1, 1, 1]), 2, **caps)
+    assert_laps_in_order(cluster.run() + cluster.run(), abc)
+
+
+def test_under_replicate_each_rank_finishes_what_it_had_begun():
     a, b = (made_up(name, 3, 20, shard_strategy="replicate") for name in "ab")
-    cluster, changed = Cluster(td.Mix({"a": a, "b": b}, epoch_size=40), 2, **CAPS[0]), td.Mix({"a": a, "b": b}, [3, 1])
-    cluster.run(1)
-    with pytest.raises(td.StateError, match="in the middle of an epoch"):
-        Cluster(changed, 2, cluster.state(), **CAPS[0])
-    seen = cluster.run()
-    rest = Cluster(changed, 3, cluster.state(), **CAPS[0]).run()
+    seen, state = begun(td.Mix({"a": a, "b": b}, epoch_size=40), 1, **CAPS[0])
+    rest = Cluster(td.Mix({"a": a, "b": b}, [3, 1]), 3, state, **CAPS[0]).run()
     assert_laps_in_order([step[1:2] for step in seen + rest], [a, b])
+    assert counts_of([step[:1] for step in seen + rest]) == {"a": 80, "b": 40}
+
+
+@pytest.mark.parametrize("key", ["now", "size", "present"])
+def test_places_that_were_edited_are_refused(abc, key):
+    _, state = begun(td.Mix(abc), **CAPS[0])
+    state["places"][key] = state["places"][key] | {"step": 3} if key == "now" else 2
+    with pytest.raises(td.StateError, match="its places have been changed"):
+        Cluster(td.Mix(abc), 2, state, **CAPS[0])
 
 
 def test_on_large_data_a_removed_source_costs_nothing_by_count(abc, monkeypatch):

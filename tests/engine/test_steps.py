@@ -103,3 +103,17 @@ def test_a_copy_of_a_loader_goes_on_alone(dataset, duplicate):
     loader = td.Loader(dataset, batch_size=4, shuffle=True, steps=30)
     loader.skip(4)
     assert list(duplicate(loader)) == list(loader)
+
+
+def test_by_steps_the_size_of_an_epoch_makes_no_difference():
+    sources = {"a": made_up("a", 9, 40), "b": made_up("b", 1, 20)}
+    mixes = [td.Mix(sources, [9, 1], epoch_size=size) for size in (40, None)]
+    assert Cluster(mixes[0], steps=50, batch_duration=90).run() == Cluster(mixes[1], steps=50, batch_duration=90).run()
+
+
+def test_ranks_without_equal_steps_skip_to_the_same_step():
+    for rows, world in [(7, 2), (2, 3)]:
+        loaders = Cluster(made_up("a", 1, rows), world, batch_size=1, equal_steps=False).loaders
+        for loader in loaders:
+            loader.skip(8)
+        assert len({(loader.epoch, loader.consumed()[None]["samples"]) for loader in loaders}) == 1

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from helpers import assert_covers_and_resumes, corpus, encode, noise
-from made_up import Cluster, force_large, made_up, samples_of, speech_like
+from made_up import Cluster, MadeUp, force_large, made_up, samples_of, speech_like
 
 import tarred_datasets as td
+from tarred_datasets.plan.course import stretch
 from tarred_datasets.plan.course.places import Place, edges_from_json, edges_of, edges_to_json, spelled
 from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
 from tarred_datasets.plan.mixing import spread
@@ -31,7 +32,7 @@ class OnDemand(td.Catalog):
         return [None] * self.count
 
     def summary(self, shard):
-        return {"rows": ROWS, "durations": self.durations, "digest": str(shard)}
+        return {"rows": ROWS, "durations": self.durations, "digest": f"{shard} of {self.count}"}
 
     def table(self, shard):
         self.made.add(shard)
@@ -68,6 +69,40 @@ def test_padding_and_steps_stay_near_the_ideal(tmp_path):
 def test_a_batch_draws_on_eight_shards_where_ranks_outnumber_shards(tmp_path):
     plan = loader_of(OnDemand(tmp_path, 512), 1024, batch_duration=None, batch_size=100).plan()
     assert min(len({name.split("-")[0] for name in plan.file_ids(step)}) for step in range(plan.steps)) >= 8
+
+
+def test_a_huge_source_joins_a_small_mix_without_being_read(tmp_path):
+    (tmp_path / "small").mkdir()
+    catalog = OnDemand(tmp_path, 4000)
+    small, huge = (td.AudioDataset(own, sample_rate=8000) for own in (OnDemand(tmp_path / "small", 1), catalog))
+    before = td.Loader(td.Mix({"small": small}), batch_duration=300, shuffle=True)
+    before.skip(3)
+    after = td.Loader(td.Mix({"small": small, "huge": huge}), batch_duration=300, shuffle=True)
+    after.load_state_dict(before.state_dict())
+    assert after.plan().keys(0) and after.state_dict()
+    assert after.consumed()["small"]["samples"] == before.consumed()["small"]["samples"]
+    assert len(catalog.made) < 50
+
+
+@pytest.mark.parametrize("sizes", [[75, 40, 16], [16, 75, 40]])
+def test_clips_at_the_bound_of_a_bin_cost_no_steps(sizes, monkeypatch):
+    dataset = MadeUp("a", np.minimum(speech_like(40_000), 10.1).reshape(40, -1))
+    options = {"bucket_duration_bins": [4, 8, 10.1], "bucket_batch_size": sizes, "shuffle": True}
+    exact = len(td.Loader(dataset, **options))
+    force_large(monkeypatch, 1 << 18)
+    assert len(td.Loader(dataset, **options)) < 1.06 * exact
+
+
+@pytest.mark.parametrize("caps", [{"batch_size": 8}, {"batch_duration": 60}], ids=str)
+@pytest.mark.filterwarnings("ignore:An epoch of this Mix repeats")
+def test_laps_that_are_not_spelled_out_give_the_same_batches(caps, monkeypatch):
+    force_large(monkeypatch, 200)
+    mix = td.Mix({"big": made_up("a", 20, 60), "tiny": made_up("b", 2, 3)}, [1, 1])
+    cluster = Cluster(mix, 2, shuffle=True, **caps)
+    cluster.run(7)
+    lapped = Cluster(mix, 3, cluster.state(), shuffle=True, **caps).run()
+    monkeypatch.setattr(stretch, "_MANY_LAPS", 1 << 40)
+    assert Cluster(mix, 3, cluster.state(), shuffle=True, **caps).run() == lapped
 
 
 def test_real_tars_are_covered_and_resume(tmp_path, monkeypatch):

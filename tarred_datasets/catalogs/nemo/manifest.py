@@ -12,13 +12,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.fields import file_id, file_ids, with_defaults
-from tarred_datasets.engine.lines import FILE_ID, Line, Lines, accessors
+from tarred_datasets.engine.lines import FILE_ID, Lines, accessors
 from tarred_datasets.formats import columns
-from tarred_datasets.formats.json_lines import Record, line_numbers
+from tarred_datasets.formats.json_lines import line_numbers
 from tarred_datasets.storage.cache import Cache, Stored
 from tarred_datasets.storage.files import File
-
-_NOT_OF_THE_CLIP = (FILE_ID, "shard_id", "_skipme", "_salvaged")
 
 
 class AudioManifest(Lines):
@@ -59,12 +57,6 @@ class AudioManifest(Lines):
     def file_ids(self) -> pa.Array:
         """The file ID of every line."""
         return self.file_ids_of(self.table)
-
-    def portable(self, line: int) -> Record:
-        """The keys that a line has, less those that say where it lay in its shards."""
-        return {
-            key: value for key, value in Line(self, line).items() if value is not None and key not in _NOT_OF_THE_CLIP
-        }
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         """A table that depends only on these manifests and `key`, from the cache if it can be there."""

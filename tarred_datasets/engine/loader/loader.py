@@ -177,11 +177,13 @@ class Loader:
         if left and running is not None:
             running.has_skipped = True
         while left:
-            steps = self._schedule()
-            taken = min(self._taken + left, len(steps))
+            steps, seat = self._schedule(), self._seat()
+            # Without equal steps, all ranks count by the first, which has the most.
+            longest = len(steps if self._setup.equal_steps else self._timeline.pass_for(seat._replace(rank=0)))
+            taken = min(self._taken + left, longest)
             left -= taken - self._taken
             running = running if taken < len(steps) else None
-            self._start(self._timeline.after(self._seat(), steps, taken))
+            self._start(self._timeline.after(seat, steps, min(taken, len(steps))))
             self._pass = running
 
     def consumed(self) -> Consumed:

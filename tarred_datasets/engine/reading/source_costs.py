@@ -39,7 +39,7 @@ class SourceCosts:
         return costs
 
     def histogram(self, name: str, source: int) -> Histogram:
-        if (by_shard := self._shard_cost(name, source)) is not None:
+        if (by_shard := self._shard_cost(name, source, wanted=True)) is not None:
             return by_shard.histogram
         if (name, source) not in self._histograms:
             costs, shards = self._sources.cost_of(name, source), self._sources.sources[source].shards()
@@ -53,7 +53,8 @@ class SourceCosts:
         return float(self._sources.cost_of(name, source).mean())
 
     def checksum(self, name: str, source: int) -> int:
-        if (by_shard := self._shard_cost(name, source)) is None:
+        """It is the same with and without `by_summaries`."""
+        if (by_shard := self._shard_cost(name, source, wanted=True)) is None:
             return checksum(self._sources.cost_of(name, source))
         histogram = by_shard.histogram
         # Each shard's sum tells as much as its counts would, whatever type those have, and is far less to hash.
@@ -69,11 +70,13 @@ class SourceCosts:
         stored = own.dataset.rows.derive("weights", known_by, lambda: pa.table({"weights": build()}))
         return np.array(stored.table["weights"])
 
-    def _shard_cost(self, name: str, source: int) -> ShardCost | None:
+    def _shard_cost(self, name: str, source: int, wanted: bool = False) -> ShardCost | None:
         own = self._sources.sources[source]
-        if self.by_summaries and own.chosen is None and (name, source) not in self._by_shard:
+        if own.chosen is not None or not (wanted or self.by_summaries):
+            return None
+        if (name, source) not in self._by_shard:
             self._by_shard[name, source] = own.dataset._cost_by_shard(name)
-        return self._by_shard.get((name, source))
+        return self._by_shard[name, source]
 
     def _of_source(self, name: str, source: int, rows: Ints) -> Floats:
         if (by_shard := self._shard_cost(name, source)) is None:

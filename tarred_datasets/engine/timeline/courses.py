@@ -129,6 +129,7 @@ class Courses:
             {**records, **journey.retired},
             len(records),
             now,
+            makeup.sources.rows,
             makeup.recipe.size,
             bool(taken) or not steps.is_whole,
             makeup.by_summaries,

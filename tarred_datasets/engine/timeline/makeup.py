@@ -21,7 +21,7 @@ _RECORD_DIGITS = 8  # Two of 300 sources then match by chance in one Mix of 100,
 
 
 class Makeup:
-    """With `by_summaries`, digests and costs come from the shards' summaries. A run keeps the way it began with."""
+    """With `by_summaries`, digests and costs come from the shards' summaries. Those of `records` always do."""
 
     def __init__(self, dataset: Dataset, sources: Sources, by_summaries: bool) -> None:
         self.dataset = dataset
@@ -97,15 +97,11 @@ class Makeup:
 
     @cached_property
     def _identities(self) -> list[Identity]:
-        return [
-            leaf._summary_identity() if self.by_summaries and leaf._chosen is None else leaf._state_identity()
-            for leaf in self.leaves
-        ]
+        return [leaf._summary_identity() if leaf._chosen is None else leaf._state_identity() for leaf in self.leaves]
 
     def _has(self, cost: str) -> bool:
         try:
-            for number in range(len(self.leaves)):
-                self._checksum(cost, number)
+            self._checksum(cost, None)
         except ValueError as error:
             if isinstance(error, TarredError):
                 raise

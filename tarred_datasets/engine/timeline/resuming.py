@@ -29,10 +29,24 @@ def new_timeline(dataset: Dataset, sources: Sources, setup: Setup, steps: int | 
     is_large = sources.rows >= sizes.LARGE
     # Where each rank has all rows, or shards are drawn, or sources are read one by one, only whole epochs are planned.
     is_shared_out = is_large and not (setup.replicate or whole.is_sampled or setup.source_order)
-    if not (is_shared_out or steps or whole.recipe.changes):
+    if not (is_shared_out or steps or whole.recipe.changes or _needs_laps_in_order(whole, setup)):
         return Epochs(whole, newest_planner())
     makeup = Makeup(dataset, sources, by_summaries=True) if is_large else whole
     return Courses.starting(Journey.new(makeup, newest_planner(), steps, setup))
+
+
+def _needs_laps_in_order(makeup: Makeup, setup: Setup) -> bool:
+    """Whole epochs have a source's laps side by side. A list keeps that released order, and a Mix by name need not.
+
+    Under a padded cap, keeping laps apart adds padding, so it is done only where an epoch would have a sample twice.
+    Under `replicate`, only a course can change in the middle of an epoch.
+    """
+    if makeup.mix is None or not makeup.mix._is_named or setup.source_order:
+        return False
+    shares = list(zip(makeup.recipe.shares, makeup.sources.sources, strict=True))
+    ends_a_lap_midway = any(share and source.size % share for share, source in shares)
+    repeats = any(share > source.size for share, source in shares)
+    return repeats or setup.replicate or (setup.by_count and ends_a_lap_midway)
 
 
 def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
@@ -48,6 +62,7 @@ def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | N
                 f"The state was saved with {difference}. Restore the Mix as it was, or let each of its datasets go on "
                 "where it stood: pass strict=False, or give the Mix its datasets by name."
             )
+        makeup = Makeup(makeup.dataset, makeup.sources, by_summaries=makeup.sources.rows >= sizes.LARGE)
         return _changed_mix(makeup, state, places, seat, steps, strict)
     if strict:
         raise StateError(
@@ -63,11 +78,13 @@ def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | N
 
 def _difference(makeup: Makeup, state: State, setup: Setup, steps: int | None) -> str | None:
     """Why the state's pass cannot be finished as it was planned, if it cannot."""
+    places = state.places
+    if makeup.mix is not None and places is not None and places.rows != makeup.sources.rows:
+        return f"{places.rows:,} samples in place of {makeup.sources.rows:,}"  # This needs no digest of a large one.
     if difference := makeup.dataset._difference_from(state.data, makeup.identity()):
         return difference
     if obstacle := _obstacle(makeup, state, setup):
         return obstacle
-    places = state.places
     if (state.surplus and len(state.surplus) != len(makeup.names)) or (places and places.present != len(makeup.names)):
         return "another number of sources"
     if bool(places and places.steps) != bool(steps):

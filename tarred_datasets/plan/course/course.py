@@ -134,11 +134,12 @@ class Course:
     def _portions(self, origin: Position, begun: int) -> Portions:
         recipe, places = self.recipe, [origin.places[corpus.name] for corpus in self._corpora]
         per_step = draws_per_step(self.setup)
+        laps = sum(corpus.lap_size for corpus in self._corpora)  # By steps, the size of an epoch means nothing.
         if self.by_steps and self.setup.by_count:
-            stride = max(recipe.size, min(sizes.LEAST_STRIDE, sizes.MOST_STRIDE_EPOCHS * recipe.size))
+            stride = max(laps, min(sizes.LEAST_STRIDE, sizes.MOST_STRIDE_LAPS * laps))
             draws = ceil_div(begun + stride, per_step) * per_step - begun
-        elif self.by_steps and self._is_alone:
-            draws = places[0].unused_before((places[0].first // recipe.size + 1) * recipe.size)
+        elif self.by_steps:  # One dataset goes to the end of its lap.
+            draws = places[0].unused_before((places[0].first // laps + 1) * laps) if self._is_alone else laps
         elif origin.due is None:
             draws = recipe.size
         elif recipe.changes:

@@ -1,6 +1,6 @@
 """What a set-up makes of the sources: the weight of each shard, and the size and the steps of a window."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cached_property
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from tarred_datasets.plan.setup import Setup
 
 _SHARDS_AT_ONCE = 512  # Bounds the temporary copy of a histogram. No plan depends on it.
 _ROWS_AT_ONCE = 1 << 20  # The same for rows.
+_COARSE_WEIGHT = 1 << 12
 
 
 class Scale(NamedTuple):
@@ -49,15 +50,16 @@ class Gauge:
         return ceil_div(FULL_BATCH, self._limits(draws % self.corpora.rows)).astype(np.int64)
 
     def scale(self, corpus: Corpus) -> Scale:
-        """From the shards' summaries. Two costs at once cannot be told from those, so they take a pass, once."""
+        """From the shards' summaries. Where those cannot tell, as of two costs at once, it takes one cached pass."""
         if corpus.name not in self._scales:
-            if len(names := sorted(self._caps.costs - {"length"} if self._has_lengths else ())) < 2:
-                self._scales[corpus.name] = self._from_histogram(corpus, names)
-            else:
+            names = sorted(self._caps.costs - {"length"} if self._has_lengths else ())
+            scale = self._from_histogram(corpus, names) if len(names) < 2 else None
+            if scale is None:
                 stored = self.corpora.costs.remembered(
                     corpus.number, names, asdict(self._caps), lambda: _flat(self.exact_scale(corpus))
                 )
-                self._scales[corpus.name] = Scale(stored[3:], int(stored[0]), (int(stored[1]), int(stored[2])))
+                scale = Scale(stored[3:], int(stored[0]), (int(stored[1]), int(stored[2])))
+            self._scales[corpus.name] = scale
         return self._scales[corpus.name]
 
     def exact_scale(self, corpus: Corpus) -> Scale:
@@ -127,38 +129,43 @@ class Gauge:
     def _limits(self, rows: Ints) -> Ints:
         return Limits(self._caps, lambda name: self.corpora.costs.costs_at(name, rows), len(rows)).limit
 
-    def _from_histogram(self, corpus: Corpus, names: list[str]) -> Scale:
+    def _from_histogram(self, corpus: Corpus, names: list[str]) -> Scale | None:
+        """None if too much of the weight is in doubt, because many rows are in cells that reach into several bins."""
         rows = np.diff(corpus.shards.bounds)
         tops: Floats = np.zeros(1)
         counts: Ints = rows[:, None]
         if names:
             histogram = self.corpora.costs.histogram(names[0], corpus.number)
             tops, counts = histogram.tops, histogram.counts
-        # A cell may reach into several bins, so no bin may count as larger than one before it.
-        falling_sizes = tuple(np.minimum.accumulate(self._caps.bucket_batch_size).astype(int).tolist())
-        costs = np.concatenate([tops[:1] / 2, tops])  # The first stands for the least that any row costs.
-        most, *limits = Limits(
-            replace(self._caps, bucket_batch_size=falling_sizes),
-            lambda name: np.full(len(costs), corpus.number, float) if name == SOURCE_NUMBER else costs,
-            len(costs),
-        ).limit.tolist()
-        cell_weights = ceil_div(FULL_BATCH, np.array(limits))
-        weights, excess = np.empty(len(rows), np.int64), 0
-        for first in range(0, len(rows), _SHARDS_AT_ONCE):
-            shards = slice(first, first + _SHARDS_AT_ONCE)
-            own, excess_of_each = _weighed(counts[shards], cell_weights)
-            weights[shards], excess = own, max(excess, int(excess_of_each.max()))
-        return Scale(weights, excess, (min(limits), max([most, *self._caps.bucket_batch_size])))
+        lowest, highest = self._limits_of(tops, corpus), self._limits_of(tops, corpus)
+        bin_tops = np.array([top for (top,) in self._caps.bucket_duration_bins if top < tops[-1]])
+        np.minimum.at(lowest, tops.searchsorted(bin_tops), self._limits_of(bin_tops, corpus))
+        np.maximum.at(highest, tops.searchsorted(bin_tops), self._limits_of(bin_tops, corpus))
+        cell_weights = ceil_div(FULL_BATCH, lowest), ceil_div(FULL_BATCH, highest)
+        chunks = (counts[first : first + _SHARDS_AT_ONCE] for first in range(0, len(rows), _SHARDS_AT_ONCE))
+        weights, least_weights, excess = np.concatenate([_weighed(own, *cell_weights) for own in chunks], axis=1)
+        if int((weights - least_weights).sum()) * sizes.MOST_DOUBT > int(weights.sum()):
+            return None
+        most = max(*highest, *self._limits_of(tops[:1] / 2, corpus))  # Half the first top is less than any row costs.
+        return Scale(weights, int(excess.max()), (int(lowest.min()), int(most)))
+
+    def _limits_of(self, costs: Floats, corpus: Corpus) -> Ints:
+        source = np.full(len(costs), corpus.number, float)
+        limits = Limits(self._caps, lambda name: source if name == SOURCE_NUMBER else costs, len(costs))
+        return limits.limit.astype(np.int64)
 
 
-def _weighed(counts: Ints, cell_weights: Ints) -> tuple[Ints, Ints]:
-    """Each shard's weight, and half of its rows times their standard deviation, which bounds its excess."""
+def _weighed(counts: Ints, most: Ints, least: Ints) -> Ints:
+    """Given the most and the least that a row of each cell weighs: the same of each shard, and a bound on its excess.
+
+    That bound is half of the shard's rows times their standard deviation.
+    """
     # Whole numbers below 2**53 are exact as floats in any order of summing, and floats multiply far faster.
-    coarse = ceil_div(cell_weights, 1 << 12)
-    columns = np.stack([np.ones(len(coarse)), cell_weights, coarse, coarse * coarse], 1)
-    rows, weights, coarse_sum, coarse_squares = (counts.astype(np.float64) @ columns).T
+    coarse = ceil_div(most, _COARSE_WEIGHT)  # Small enough to be squared.
+    columns = np.stack([np.ones(len(most)), most, least, coarse, coarse * coarse], 1)
+    rows, heaviest, lightest, coarse_sum, coarse_squares = (counts.astype(np.float64) @ columns).T
     spread = np.sqrt(np.maximum(rows * coarse_squares - coarse_sum * coarse_sum, 0))
-    return weights.astype(np.int64), (spread / 2 + rows / 2 + 1).astype(np.int64) << 12
+    return np.stack([heaviest, lightest, (spread + rows + 2) // 2 * _COARSE_WEIGHT]).astype(np.int64)
 
 
 def _flat(scale: Scale) -> Ints:

@@ -59,10 +59,12 @@ def surplus_of(plan: LegPlan) -> int:
 
 
 def _with_surplus(position: Position, plan: LegPlan) -> Position:
-    """The sources are taken to share it as they share the leg."""
+    """Unless every rank can tell whose draws were dropped, the sources are taken to share it as they share the leg."""
     if not (extra := surplus_of(plan)):
         return position
     counts = {name: count_of(edges) for name, edges in plan.leg.takes.items()} or dict.fromkeys(plan.leg.sources(), 1)
+    if extra < 0 and isinstance(plan, SharedLeg) and not plan.leg.setup.replicate:
+        counts = plan.drops_by_source()
     names = sorted(counts)
     shares = apportion(abs(extra), [counts[name] for name in names])
     sign = 1 if extra > 0 else -1

@@ -72,6 +72,10 @@ class SharedLeg:
     def drops(self, stream: int) -> int:
         return self._deal.drops(stream)
 
+    def drops_by_source(self) -> dict[str, int]:
+        numbers = self._corpora.numbers_of(self.draws_left(_NEVER))
+        return {name: int(np.count_nonzero(numbers == own.number)) for name, own in self._corpora.named.items()}
+
     def window_at(self, step: int) -> tuple[int, range]:
         """The number of the window that has this step, and its steps."""
         return 0, range(self.leg.steps)

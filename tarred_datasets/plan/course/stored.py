@@ -1,5 +1,7 @@
 """The part of a state that says where each source stands."""
 
+import json
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,13 +41,14 @@ class Underway(NamedTuple):
 class Places(NamedTuple):
     """`records` has every source that the run has had, and the first `present` of them are the dataset's, in its order.
 
-    `now` is exact unless `is_rounded_up` to the end of its epoch. `size` is an epoch's, and `steps` a pass's in a run
-    by steps. `by_summaries` says how the digests were taken.
+    `now` is exact unless `is_rounded_up` to the end of its epoch. `rows` are the present sources', `size` is an
+    epoch's, and `steps` a pass's in a run by steps. `by_summaries` says how the state's own digests were taken.
     """
 
     records: Mapping[str, Record]
     present: int
     now: Position
+    rows: int
     size: int
     is_begun: bool
     by_summaries: bool
@@ -59,6 +62,7 @@ class Places(NamedTuple):
             "sources": [[name, *record] for name, record in self.records.items()],
             "present": self.present,
             "now": self.now.to_json(names),
+            "rows": self.rows,
             "size": self.size,
             "begun": self.is_begun,
             "summaries": self.by_summaries,
@@ -66,7 +70,9 @@ class Places(NamedTuple):
             "rounded": self.is_rounded_up,
             "course": self.course and _course_to_json(self.course, names),
         }
-        return {key: value for key, value in stored.items() if value}
+        stored = {key: value for key, value in stored.items() if value}
+        # Its numbers only mean something together, and one that is wrong would lose samples in silence.
+        return stored | {"check": zlib.crc32(json.dumps(stored, sort_keys=True).encode())}
 
     @classmethod
     def from_json(cls, stored: Any) -> "Places":
@@ -77,13 +83,11 @@ class Places(NamedTuple):
         names = list(records)
         now = Position.from_json(stored["now"], names)
         course = _course_from_json(stored["course"], names, now) if "course" in stored else None
-        for position in [now, course.mark.origin] if course else [now]:
-            if position.scrap is not None and not position.scrap.leg.sources() <= records.keys():
-                raise ValueError("it has draws of a source that it does not list")
-        return cls(
+        places = cls(
             records,
             arguments.whole("present", stored["present"], 1),
             now,
+            arguments.whole("rows", stored["rows"], 1),
             arguments.whole("size", stored["size"], 1),
             "begun" in stored,
             "summaries" in stored,
@@ -91,6 +95,9 @@ class Places(NamedTuple):
             "rounded" in stored,
             course,
         )
+        if places.to_json()["check"] != stored["check"]:
+            raise ValueError("its places have been changed")
+        return places
 
 
 def _course_to_json(course: Underway, names: Sequence[str]) -> list[Any]:

@@ -9,8 +9,11 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.course.corpus import Corpus, ShardParts
 from tarred_datasets.plan.course.gauge import Gauge, Scale
-from tarred_datasets.plan.course.places import count_of, distinct
+from tarred_datasets.plan.course.places import count_of, distinct, part_of
+from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Ints
+
+_MANY_LAPS = 64  # No plan depends on it.
 
 
 class Supply(Protocol):
@@ -51,7 +54,7 @@ class SourceStretch:
         skipped = before[first:end] - blocks.starts[first:end]
         starts = np.maximum(before[first:end], start) - skipped
         stops = np.minimum(before[first + 1 : end + 1], stop) - skipped
-        occurrences = np.repeat(blocks.occurrences[first:end], stops - starts)
+        occurrences = np.repeat(blocks.occurrences[first:end] % REPEAT, stops - starts)
         return self.corpus.rows_in(starts, stops) + occurrences * self._gauge.corpora.rows
 
     def draws_before(self, measure: int) -> int:
@@ -100,6 +103,49 @@ class SourceStretch:
     @cached_property
     def _weight_before(self) -> Ints:
         return np.concatenate([[0], np.cumsum(self.block_weights(self._gauge.scale(self.corpus)))])
+
+
+class LappedStretch(SourceStretch):
+    """The same stretch, for a source that it laps too often to list every shard of every lap.
+
+    It is a head, whole laps that all weigh the same, and a tail. Only the parts that are asked for are spelled out.
+    """
+
+    @staticmethod
+    def suits(corpus: Corpus, edges: Ints) -> bool:
+        return corpus.sampled is None and edges[-1] - edges[-2] > _MANY_LAPS * corpus.lap_size
+
+    @property
+    def measure(self) -> int:
+        head, laps, tail = self._parts
+        return head.measure + laps * self._lap_measure + tail.measure
+
+    def draws(self, start: int, stop: int) -> Ints:
+        return self._part(start, stop).draws(0, stop - start) if start < stop else np.empty(0, np.int64)
+
+    def draws_before(self, measure: int) -> int:
+        head, laps, tail = self._parts
+        if measure <= head.measure:
+            return head.draws_before(measure)
+        lap = min((measure - head.measure) // self._lap_measure, laps)
+        start = head.count + lap * self.corpus.lap_size
+        part = tail if lap == laps else self._part(start, start + self.corpus.lap_size)
+        return start + part.draws_before(measure - head.measure - lap * self._lap_measure)
+
+    @cached_property
+    def _parts(self) -> tuple[SourceStretch, int, SourceStretch]:
+        size, (start, stop) = self.corpus.lap_size, self.edges[-2:].tolist()
+        first_whole, last_lap = start // size + 1, (stop - 1) // size
+        head = self._part(0, self.count - (stop - first_whole * size))
+        return head, last_lap - first_whole, self._part(self.count - (stop - last_lap * size), self.count)
+
+    @cached_property
+    def _lap_measure(self) -> int:
+        head = self._parts[0]
+        return self._part(head.count, head.count + self.corpus.lap_size).measure
+
+    def _part(self, start: int, stop: int) -> SourceStretch:
+        return SourceStretch(self.corpus, self._seed, part_of(self.edges, start, stop), self._gauge)
 
 
 class Gone:

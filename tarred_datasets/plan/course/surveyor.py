@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from tarred_datasets.plan.course import sizes
-from tarred_datasets.plan.course.corpus import Corpora
+from tarred_datasets.plan.course.corpus import Corpora, Corpus
 from tarred_datasets.plan.course.gauge import Gauge, Scale, caps_of
 from tarred_datasets.plan.course.leftovers import Leftovers
 from tarred_datasets.plan.course.leg import Leg, Scrap
 from tarred_datasets.plan.course.places import count_of
 from tarred_datasets.plan.course.shared_leg import SharedLeg
-from tarred_datasets.plan.course.stretch import Gone, SourceStretch
+from tarred_datasets.plan.course.stretch import Gone, LappedStretch, SourceStretch
 from tarred_datasets.plan.course.windowed_leg import WindowedLeg
+from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 
@@ -59,7 +60,7 @@ class Surveyor:
     def _plan(self, leg: Leg, salt: int, leftovers: Leftovers | None, without: frozenset[str]) -> LegPlan:
         gauge, named = self.gauge(leg.setup), self.corpora.named
         present = {
-            name: SourceStretch(named[name], leg.seed, edges, gauge)
+            name: _stretch_for(leg, named[name], edges, gauge)
             for name, edges in leg.takes.items()
             if name in named and name not in without
         }
@@ -67,3 +68,8 @@ class Surveyor:
             return SharedLeg(leg, present, leftovers, self.corpora, self.planner, salt)
         stretches = {name: present.get(name) or Gone(name, edges) for name, edges in leg.takes.items()}
         return WindowedLeg(leg, stretches, leftovers, gauge, self.planner)
+
+
+def _stretch_for(leg: Leg, corpus: Corpus, edges: Ints, gauge: Gauge) -> SourceStretch:
+    kind = LappedStretch if leg.rounds and LappedStretch.suits(corpus, edges) else SourceStretch
+    return kind(corpus, leg.seed, edges, gauge)
