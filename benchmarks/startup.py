@@ -1,6 +1,5 @@
-"""Time and memory from the constructor to the first batch on large manifests, and the cost of planning at scale."""
+"""Time and memory from the constructor to the first batch on a million lines, beside NeMo's constructor."""
 
-import argparse
 import functools
 import json
 import resource
@@ -16,9 +15,6 @@ import psutil
 from timing import describe_machine, header, isolated, quieten, row
 
 import tarred_datasets as td
-from tarred_datasets.plan.order import Shards
-from tarred_datasets.plan.planner import Planner
-from tarred_datasets.plan.setup import Setup
 
 PER_SHARD = 2000
 CACHE = corpora.HOME / "startup_cache"
@@ -91,24 +87,12 @@ def workers_by_epoch(corpus: corpora.Corpus) -> list[list[int]]:
     return sizes
 
 
-def plan_at_scale(rows: int, ranks: int) -> None:
-    durations = np.clip(np.random.default_rng(0).lognormal(1.8, 0.7, rows), 0.3, 40)
-    setup = Setup(ranks, shuffle=True, bucketing=True, batch_duration=600)
-    planner = Planner(Shards(np.arange(0, rows + 1, PER_SHARD)), lambda _: durations, setup)
-    for epoch in (0, 1):
-        seconds, held, _ = measured(lambda epoch=epoch: planner.epoch(epoch).stream(0))
-        print(
-            f"{rows:,} rows, {ranks} ranks, epoch {epoch}: {seconds:.1f} s and {held:+,.0f} MB for each rank",
-            flush=True,
-        )
-
-
 def show(name: str, work: Callable[[], Any]) -> None:
     seconds, held, peak = isolated(lambda: measured(work))
     row(name, f"{seconds:.2f}", held, peak)
 
 
-def main(large: bool) -> None:
+def main() -> None:
     from nemo.collections.asr.data.audio_to_text import TarredAudioToCharDataset
 
     quieten()
@@ -121,27 +105,18 @@ def main(large: bool) -> None:
         "NeMo's constructor, 1M lines",
         lambda: TarredAudioToCharDataset(million.tars, million.manifest, corpora.LABELS, 16000),
     )
-    for label, count in (("1M", 1_000_000), ("10M", 10_000_000))[: 1 + large]:
-        corpus = isolated(functools.partial(build, count))
-        shutil.rmtree(CACHE, ignore_errors=True)
-        show(f"{label} lines, first time", functools.partial(first_batch, corpus))
-        show(f"{label} lines, cached", functools.partial(first_batch, corpus))
-        state = isolated(functools.partial(late_state, corpus))
-        show(f"{label} lines, resumed at 90%", functools.partial(first_batch, corpus, state))
-        show(
-            f"{label} lines, resumed at 90% on 8 ranks",
-            functools.partial(first_batch, corpus, state, rank=0, world_size=8),
-        )
+    shutil.rmtree(CACHE, ignore_errors=True)
+    show("1M lines, first time", functools.partial(first_batch, million))
+    show("1M lines, cached", functools.partial(first_batch, million))
+    state = isolated(functools.partial(late_state, million))
+    show("1M lines, resumed at 90%", functools.partial(first_batch, million, state))
+    show("1M lines, resumed at 90% on 8 ranks", functools.partial(first_batch, million, state, rank=0, world_size=8))
     print(
         "\nMB of the trainer and of each worker after each epoch:",
         isolated(lambda: workers_by_epoch(million)),
         flush=True,
     )
-    if large:
-        isolated(lambda: plan_at_scale(100_000_000, 1024))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="leave out the cases past a million lines")
-    main(not parser.parse_args().small)
+    main()

@@ -21,6 +21,7 @@ from click.testing import CliRunner
 from servers import free_port
 
 import tarred_datasets as td
+from tarred_datasets.audio.decoders.pcm.alike import AlikeWavs
 from tarred_datasets.cli import main
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
@@ -129,7 +130,12 @@ def spy_on_reads(monkeypatch, methods=("read", "borrow")):
             reads.append((member.file, found[2]))
         return found
 
+    def noted_together(clips, descriptors, jobs=AlikeWavs._jobs):
+        reads.extend(zip(clips._members.places, clips._members.sizes, strict=True))
+        return jobs(clips, descriptors)
+
     monkeypatch.setattr(Member, "extent", noted)
+    monkeypatch.setattr(AlikeWavs, "_jobs", noted_together)
     return reads
 
 

@@ -25,9 +25,11 @@ def length_bounds(recipe: Recipe, start: Position, surveyor: Surveyor, setup: Se
     scales = list(map(scale_of, corpora.named.values()))
     weight = _heaviest_epoch(recipe, start, scales, gauge)
     if is_large:
-        steps = gauge.window_steps(weight, gauge.rounds(size)) + recipe.changes * (gauge.window_spare + 2)
+        steps = gauge.window_steps(weight, gauge.rounds(size))
+        if recipe.changes:  # Each further leg has a window more, and all windows round up in other places.
+            steps += recipe.changes * (gauge.window_spare + 1) + gauge.rounds(size)
         return steps, most_window_steps(size, setup)
-    spare = ceil_div(gauge.spare_batches(scales, size), setup.streams)
+    spare = ceil_div(gauge.spare_weight(scales, size), FULL_BATCH * setup.streams)
     steps = ceil_div(weight, FULL_BATCH * setup.streams) + spare
     per_cut = spare + 1  # A further leg has spare steps of its own, and rounds up once more.
     laps = sum(share / corpus.lap_size for share, corpus in zip(recipe.shares, corpora.named.values(), strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div, rough_natural_log
+from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import Corpora, Corpus
 from tarred_datasets.plan.hashing import Floats, Ints
@@ -76,8 +76,8 @@ class Gauge:
             least, most = min(least, int(limit.min())), max(most, int(limit.max()))
         return Scale(weights, excess, (least, most))
 
-    def spare_batches(self, scales: list[Scale], draws: int) -> int:
-        """The batches that so many draws need, once they are sorted, beyond those that their weight would fill.
+    def spare_weight(self, scales: list[Scale], draws: int) -> int:
+        """Once so many draws are sorted, they fit in the batches that their weight and this would fill, rounded up.
 
         A batch with no more room weighs at least its own limit over the next one's. Those shortfalls add up to less
         than ln(largest limit / smallest), and the last batch of each group may be nearly empty. Bins of one cost share
@@ -85,20 +85,18 @@ class Gauge:
         """
         setup = self.setup
         groups = len(setup.source_batch_size) or len(setup.bucket_duration_bins) + 1
+        further_last_batches = (groups - 1) * FULL_BATCH
         if not (setup.batch_duration or setup.batch_tokens):
-            return groups
+            return further_last_batches
         largest = min(max(scale.limits[1] for scale in scales), draws)
-        logarithm = rough_natural_log(ceil_div(largest, min(scale.limits[0] for scale in scales))) + 1
+        shortfalls = _log_in_weight(largest, min(scale.limits[0] for scale in scales))
         is_shared = len(self._caps.costs) == 1 and not setup.source_batch_size
-        return groups + (logarithm if is_shared else groups * logarithm)
+        return further_last_batches + (shortfalls if is_shared else groups * shortfalls)
 
-    @cached_property
+    @property
     def window_spare(self) -> int:
-        """`spare_batches` of a window, and room for the last row of each of its pieces, which may overhang."""
-        scales = list(map(self.scale, self.corpora.named.values()))
-        heaviest_rows = [ceil_div(FULL_BATCH, scale.limits[0]) for scale in scales]
-        overhang = sum(heaviest_rows) + (sizes.LEAST_WINDOW_SHARDS + 1) * max(heaviest_rows)
-        return self.spare_batches(scales, FULL_BATCH) + ceil_div(overhang, FULL_BATCH)
+        """The most steps that a window has beyond its weight."""
+        return ceil_div(self._window_spare_weight, FULL_BATCH) + 1
 
     @cached_property
     def window_rows(self) -> int:
@@ -118,8 +116,16 @@ class Gauge:
     def window_steps(self, weight: int, rounds: int) -> int:
         """The steps in which windows that weigh so much together are sure to fit."""
         slack = weight // sizes.SLACK if self.setup.shuffle else 0
-        # With one more for each round, since the steps are shared out among the rounds in whole numbers.
-        return ceil_div(weight + slack, self.setup.streams * FULL_BATCH) + rounds * (self.window_spare + 1)
+        per_window = ceil_div(weight + slack, self.setup.streams * rounds)
+        return rounds * ceil_div(per_window + self._window_spare_weight, FULL_BATCH)
+
+    @cached_property
+    def _window_spare_weight(self) -> int:
+        """`spare_weight` of a window, and room for the last row of each of its pieces, which may overhang."""
+        scales = list(map(self.scale, self.corpora.named.values()))
+        heaviest_rows = [ceil_div(FULL_BATCH, scale.limits[0]) for scale in scales]
+        overhang = sum(heaviest_rows) + (sizes.LEAST_WINDOW_SHARDS + 1) * max(heaviest_rows)
+        return self.spare_weight(scales, FULL_BATCH) + overhang
 
     @property
     def _has_lengths(self) -> bool:
@@ -153,6 +159,12 @@ class Gauge:
         source = np.full(len(costs), corpus.number, float)
         limits = Limits(self._caps, lambda name: source if name == SOURCE_NUMBER else costs, len(costs))
         return limits.limit.astype(np.int64)
+
+
+def _log_in_weight(larger: int, smaller: int) -> int:
+    """A little over ln(`larger` / `smaller`) full batches. It is in integers, so that all machines agree on it."""
+    eighths_of_doublings = (ceil_div(larger**8, smaller**8) - 1).bit_length()
+    return eighths_of_doublings * FULL_BATCH * 7 // 80  # 7/10 is just above ln 2.
 
 
 def _weighed(counts: Ints, most: Ints, least: Ints) -> Ints:
