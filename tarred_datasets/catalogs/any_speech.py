@@ -14,6 +14,7 @@ from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.lines import FILE_ID, accessors
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Tally
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
@@ -89,7 +90,12 @@ class _StatedPages(LinePages):
         self.group_ids = self.groups.astype(float)
 
     def table(self, page: int) -> pa.Table:
-        return _as_lines(self._rows, self._rows.summaries.table(page), page)
+        if SKIPME in (table := self._rows.summaries.table(page)).column_names:
+            raise ConfigError(
+                f"The table of {self._rows.shard_name(page)} has {SKIPME!r}, and the first has not, so its rows were "
+                "counted with those to skip. Give every table that column, or leave those rows out."
+            )
+        return _as_lines(self._rows, table, page)
 
     def listing(self, page: int) -> Listing:
         durations = self.table(page)["duration"].to_numpy()

@@ -86,7 +86,9 @@ class BlockFile:
     `remedy` says in a message what to do about damage. A spawned worker maps the file, and gets no copy.
     """
 
-    def __init__(self, source: Path | File | pa.Buffer, remedy: str = "Start again.") -> None:
+    def __init__(
+        self, source: Path | File | pa.Buffer, remedy: str = "Start again.", checksum: int | None = None
+    ) -> None:
         self._source, self._remedy = source, remedy
         self._mapped = source if isinstance(source, pa.Buffer) else None
         if isinstance(source, Path):
@@ -97,6 +99,8 @@ class BlockFile:
         if magic != _MAGIC:
             raise self._damaged()
         self.checksum: int = place[-1]  # It changes with any table.
+        if checksum not in (None, self.checksum):
+            raise DamagedBlocks(f"{source} has been replaced since the dataset was built. Build the dataset again.")
         self._places = np.column_stack(list(map(as_numpy, self._table(*place).columns)))
 
     @classmethod
@@ -122,8 +126,12 @@ class BlockFile:
         return self._mapped is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_shared = isinstance(self._source, Path) and get_spawning_popen() is not None and self._source.exists()
-        return BlockFile, (self._source if is_shared or not self.is_local else self._mapped, self._remedy)
+        is_shared = get_spawning_popen() is not None and self._is_still_at_its_path()
+        return BlockFile, (
+            self._source if is_shared or not self.is_local else self._mapped,
+            self._remedy,
+            self.checksum,
+        )
 
     def __len__(self) -> int:
         return len(self._places)
@@ -139,6 +147,11 @@ class BlockFile:
     def copy_to(self, writer: BlockWriter) -> None:
         for number in range(len(self)):
             writer.add(self[number])
+
+    def _is_still_at_its_path(self) -> bool:
+        with contextlib.suppress(OSError, DamagedBlocks):
+            return isinstance(self._source, Path) and BlockFile(self._source).checksum == self.checksum
+        return False
 
     def _table(self, start: int, size: int, crc: int) -> pa.Table:
         try:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import servers
-from helpers import RATE, ROOT, assert_same, command, contents, corpus, loose
+from helpers import RATE, ROOT, assert_same, command, contents, corpus, loose, write_lines
 
 import tarred_datasets as td
 from tarred_datasets.catalogs.nemo import stored_catalog
@@ -119,3 +119,20 @@ def test_format_1_still_serves(tmp_path, monkeypatch):
     parsed, *own = described()
     assert_same(samples, parsed)
     assert summaries == own
+
+
+def test_indexing_again_notices_an_edit_that_kept_the_size_and_the_time(tmp_path):
+    data = corpus(tmp_path / "a", [3, 2])
+    os.utime(data.manifest, (1, 1))
+    assert opened(indexed(tmp_path / "a"))[1]["text"] == "bridge"
+    data.manifest.write_text(data.manifest.read_text().replace("bridge", "BRIDGE"))
+    os.utime(data.manifest, (1, 1))
+    assert opened(indexed(tmp_path / "a"), cache_dir=tmp_path / "new")[1]["text"] == "BRIDGE"
+
+
+def test_spawned_workers_keep_the_lines_that_the_dataset_was_built_with(tmp_path):
+    data = corpus(tmp_path / "a", [3, 2])
+    loader = td.Loader(opened(indexed(tmp_path / "a")), batch_size=5, num_workers=1, multiprocessing_context="spawn")
+    write_lines(data.manifest, data.lines[::-1])
+    indexed(tmp_path / "a")
+    assert [batch["key"] for batch in loader] == [[f"u{number}" for number in range(5)]]

@@ -123,3 +123,22 @@ def test_a_wrong_summary_is_named(folder, change, message):
 
     with pytest.raises(td.ConfigError, match=f"Wrong.summary fails for shard 3 of Wrong: .*{message}"):
         list(speech(Wrong(folder)))
+
+
+def test_durations_that_are_rounded_up_by_a_whole_step_lose_no_row_in_silence(folder):
+    class TooFar(Stated):
+        def summary(self, shard):
+            return super().summary(shard) | ({"durations": ([0.5, 1.0, 1.5], [1, 1, 1])} if shard == 3 else {})
+
+    with pytest.raises(td.ConfigError, match="keep 3 rows of shard 3, but by its summary 2"):
+        list(speech(TooFar(folder, resolution=0.5), max_duration=1))
+
+
+def test_rows_to_skip_in_a_later_table_are_refused(folder):
+    class Skipping(Stated):
+        def table(self, shard):
+            table = super().table(shard)
+            return table.append_column("_skipme", [[True, False]]) if shard == 2 else table
+
+    with pytest.raises(td.ConfigError, match="shard 2 of Skipping has '_skipme', and the first has not"):
+        list(speech(Skipping(folder)))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, Mask
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.blocks import as_numpy
 from tarred_datasets.storage.cache import Stored
@@ -102,7 +103,13 @@ class KeptLines:
 
     def in_page(self, page: int) -> Ints:
         """The numbers of a page's kept lines."""
-        return np.flatnonzero(self.filter.keeps(self.manifest.pages.listing(page)))
+        kept = np.flatnonzero(self.filter.keeps(self.manifest.pages.listing(page)))
+        if len(kept) != (counted := self.tally.rows[page]):
+            raise ConfigError(
+                f"The limits on duration keep {len(kept)} rows of shard {page}, but by its summary {counted}. "
+                'Round each of the summary\'s "durations" up by less than its "resolution", or state a larger one.'
+            )
+        return kept
 
     def index_of(self, line: int) -> int:
         """A kept line's place in `all`."""

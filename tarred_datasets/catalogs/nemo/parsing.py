@@ -40,10 +40,10 @@ def store_catalog(paths: Paths, storage: Storage) -> None:
     if piped := [file.location for file in files if file.size < 0]:
         raise ConfigError(f"{piped[0]} is read anew in each run, so it cannot be indexed. Save it as a file.")
     stored = StoredCatalog(files, storage)
-    if (pages := stored.load(quiet=True)) is None:
+    if (pages := stored.load(to_keep=True)) is None:
         stored.save(partial(_write, files, None))
     else:
-        stored.stamp(pages.checksum, pages.tars)
+        stored.stamp(pages.checksum, pages.tars, stored.content)
 
 
 def as_manifest(

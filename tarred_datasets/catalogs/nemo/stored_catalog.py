@@ -9,6 +9,7 @@ import json
 import logging
 import posixpath
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,34 +48,40 @@ class StoredCatalog:
         name = f"catalog_{_hash(_relative(files, files))}"
         self._tables, self._note = f"{name}.arrow", f"{name}.json"
 
-    def load(self, quiet: bool = False) -> StoredPages | None:
-        """None if there are no pages that this release reads, or if the manifests have changed since."""
+    def load(self, to_keep: bool = False) -> StoredPages | None:
+        """None if there are no pages that this release reads, or if the manifests have changed since.
+
+        Pages that are `to_keep` for later runs are checked against the manifests' bytes, whatever their times say.
+        """
         if any(file.size < 0 for file in self._files):
             return None
         if not (data := self._storage.read_small(urls.join(self._folder, self._note))):
             return None
         with contextlib.suppress(ValueError, TypeError, LookupError, RecursionError, OSError, ShardError):
             note, tables = json.loads(data), urls.join(self._folder, self._tables)
-            if note["format"] == FORMAT_VERSION and _are_unchanged(self._files, note, self._storage):
+            if note["format"] == FORMAT_VERSION and (
+                note["checksums"] == self.content if to_keep else _are_unchanged(self._files, note, self._storage)
+            ):
                 source = Path(tables) if urls.is_local(tables) else self._storage.describe(tables)
                 blocks = BlockFile.if_sound(source, "Remove it, and run `tarred index`.")
                 if blocks and blocks.checksum == note["tables"]:
                     return StoredPages(blocks, note["tars"])
-        if not quiet:
+        if not to_keep:
             name = self._files[0].location
             logger.warning("The stored catalog of %s does not fit it, and is not used. Run `tarred index`.", name)
         return None
 
     def save(self, write: Write, tars: str | None = None) -> None:
         """`tars` is from `describe_tars`, for pages that are grouped by the tars' members."""
-        folder = Folder(self._folder, self._storage)
+        # The content is taken first, so that an edit while the manifests are parsed is noticed later.
+        folder, content = Folder(self._folder, self._storage), self.content
         with folder.create(self._tables) as file:
             write(writer := BlockWriter(file, Path(folder.location) if folder.is_local else None))
             checksum = writer.finish()
-        self.stamp(checksum, tars)
+        self.stamp(checksum, tars, content)
 
-    def stamp(self, checksum: int, tars: str | None) -> None:
-        """Note that the tables with this checksum are for the manifests as they are now."""
+    def stamp(self, checksum: int, tars: str | None, content: list[int]) -> None:
+        """Note that the tables with this checksum are for manifests of that content."""
         files, folder = self._files, Folder(self._folder, self._storage)
         has_stamps = any(file.origin for file in files) or sum(file.size for file in files) > _ALWAYS_READ
         note = {
@@ -82,11 +89,16 @@ class StoredCatalog:
             "tables": checksum,
             "tars": tars,
             "sizes": [file.size for file in files],
-            "checksums": _checksums(files),
+            "checksums": content,
             "stamps": [_stamp(file) if has_stamps else None for file in files],
         }
         if (data := json.dumps(note, separators=(",", ":")).encode()) != folder.read(self._note):
             folder.write(self._note, data)
+
+    @cached_property
+    def content(self) -> list[int]:
+        """The CRC-32 of each manifest."""
+        return _checksums(self._files)
 
 
 def describe_tars(files: Sequence[File], tars: Sequence[File]) -> str:

@@ -66,7 +66,8 @@ class ManifestTars(ListedCatalog):
         if damage and (self._strict or row in faults):
             raise ShardError(damage if self._strict else f"{name!r} is lost: {damage}")
         if row in faults:
-            raise ShardError(f"{line.place} lists {name!r}, {faults[row].why}")
+            reindex = " If the tars have changed since `tarred index`, run that again." if self._by_name else ""
+            raise ShardError(f"{line.place} lists {name!r}, {faults[row].why}{reindex}")
         start, size, crc = _SPAN.unpack_from(spans, _SPAN.size * row)
         return {AUDIO: Span(file, start, size, name, None if crc == NO_CRC else crc)}
 
