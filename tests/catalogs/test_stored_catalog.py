@@ -89,6 +89,7 @@ def test_a_rank_fetches_only_the_pages_that_it_reads(tmp_path, monkeypatch):
 
 def test_in_an_object_store_a_first_start_does_not_fetch_the_manifest(tmp_path, monkeypatch, s3):
     url = f"s3://data/{tmp_path.name}"
+    monkeypatch.setattr(stored_catalog, "_ALWAYS_FETCHED", 0)
     td.pack(loose(tmp_path, ["a.wav", "b.wav"]), url, num_shards=2, storage_options=s3, workers=1)
     monkeypatch.setattr(json_tables, "parse", None)
     monkeypatch.setattr(stored_catalog, "_checksums", None)

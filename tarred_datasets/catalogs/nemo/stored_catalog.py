@@ -30,7 +30,9 @@ from tarred_datasets.storage.writing import Folder
 
 FORMAT_VERSION = 1
 
-_ALWAYS_READ = 64 << 20  # Local manifests up to this size in all get no stamps, so equal data gives equal files.
+# Manifests that are quick to read get no stamps and are always checked by content, so equal data gives equal files.
+_ALWAYS_READ = 64 << 20
+_ALWAYS_FETCHED = 1 << 20
 _THREADS = 16
 
 logger = logging.getLogger("tarred_datasets")
@@ -83,7 +85,7 @@ class StoredCatalog:
     def stamp(self, checksum: int, tars: str | None, content: list[int]) -> None:
         """Note that the tables with this checksum are for manifests of that content."""
         files, folder = self._files, Folder(self._folder, self._storage)
-        has_stamps = any(file.origin for file in files) or sum(file.size for file in files) > _ALWAYS_READ
+        has_stamps = not _are_quick_to_read(files)
         note = {
             "format": FORMAT_VERSION,
             "tables": checksum,
@@ -114,6 +116,13 @@ def _relative(manifests: Sequence[File], files: Sequence[File]) -> list[str]:
 
 def _hash(described: object) -> str:
     return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
+
+
+def _are_quick_to_read(files: Sequence[File]) -> bool:
+    size = sum(file.size for file in files)
+    if any(file.origin for file in files):
+        return size <= _ALWAYS_FETCHED and len(files) <= _THREADS
+    return size <= _ALWAYS_READ
 
 
 def _stamp(file: File) -> object:
