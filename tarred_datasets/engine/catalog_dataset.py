@@ -3,7 +3,6 @@
 import copy
 import difflib
 import hashlib
-import json
 import operator
 import warnings
 from abc import abstractmethod
@@ -17,7 +16,7 @@ from tarred_datasets import arguments
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.costs import ShardCost
-from tarred_datasets.engine.dataset import Dataset
+from tarred_datasets.engine.dataset import COLUMN_DIGITS, Dataset, digest_of
 from tarred_datasets.engine.direct.epochs import Progress
 from tarred_datasets.engine.reading.sources import Source, Sources
 from tarred_datasets.engine.rows import Rows
@@ -29,7 +28,6 @@ from tarred_datasets.plan.state import Identity
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike
 
-_ROW_DIGITS, _COLUMN_DIGITS = 32, 12
 _ALIKE = 0.8  # One wrong letter in five.
 
 
@@ -157,8 +155,7 @@ class CatalogDataset(Dataset):
         return Sources([Source(self, self._chosen, skip, self.max_errors, self.transform, self._filtered)])
 
     def _shards(self) -> Shards:
-        shards = Shards(self.rows.shard_bounds)
-        return shards if self._chosen is None else shards.subset(self._chosen)
+        return Shards(self.rows.shard_bounds).subset(self._chosen)
 
     def _population(self) -> Shards | Sampled:
         if not self._is_sampled:
@@ -176,8 +173,7 @@ class CatalogDataset(Dataset):
             return self._state_identity()
         rows, columns = found
         names = [name for name in self._further_columns() if name in columns and self._depends_on(name)]
-        digest = hashlib.sha256(json.dumps(self._described(rows)).encode()).hexdigest()
-        return Identity(digest[:_ROW_DIGITS], {name: columns[name][:_COLUMN_DIGITS] for name in names})
+        return Identity(digest_of(self._described(rows)), {name: columns[name][:COLUMN_DIGITS] for name in names})
 
     def _describe(self) -> object:
         return self._described(self.rows.digest(self._chosen))

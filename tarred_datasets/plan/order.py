@@ -48,8 +48,10 @@ class Shards:
     by_shard: Ints | None = None
     source_ends: None = None
 
-    def subset(self, rows: Ints) -> "Shards":
-        """The given rows, numbered anew in the given order. These shards' rows must be in shard order."""
+    def subset(self, rows: Ints | None) -> "Shards":
+        """The given rows, numbered anew in the given order, or all. These shards' rows must be in shard order."""
+        if rows is None:
+            return self
         shard = np.searchsorted(self.bounds, rows, side="right")
         bounds = np.cumsum(np.bincount(shard, minlength=len(self.bounds)))  # Shards count from 1, so this starts at 0.
         in_shard_order = (np.diff(shard) >= 0).all()

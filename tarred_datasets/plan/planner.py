@@ -23,7 +23,7 @@ from tarred_datasets.plan.strata import stratified
 
 # A window is what a rank reads from at one time, so a larger one keeps more shards in use. These are trade-offs.
 # A batch mixes no more shards than its window has, however large they are.
-_LEAST_WINDOW_SHARDS = 8
+LEAST_WINDOW_SHARDS = 8
 # Bounds the shards in use when they are tiny. Lower, it leaves bucketing too few rows to sort, and padding grows.
 _MOST_WINDOW_SHARDS = 128
 # With fewer rows a batch mixes fewer shards. With more, a batch of a few dozen mixes hardly any more.
@@ -74,7 +74,7 @@ def window_rows(population: Sharded, least: int, bucketing: bool) -> int:
     """About how many draws are shuffled, and sorted, together. The bounds in shards overrule `least`."""
     per_shard = ceil_div(population.rows, population.shards)
     wanted = max(least, _BUCKETING_WINDOW_ROWS if bucketing else _WINDOW_ROWS)
-    return min(max(wanted, _LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
+    return min(max(wanted, LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
 
 
 class Planner:
@@ -218,9 +218,7 @@ class Planner:
     def _shape_by_count(self, draws: int) -> _Shape:
         """Batches of `batch_size` where that is the only cap. Under any other, of one draw, which always fits."""
         size = self.setup.batch_size if self.setup.by_count and self.setup.batch_size else 1
-        per_step = size * self.setup.streams
-        steps = draws // per_step if self.setup.drop_last else ceil_div(draws, per_step)
-        return _Shape(steps, size)
+        return _Shape(self.setup.steps_for(draws, size), size)
 
     def _settle(self, draws: int, needed: int, pooled_steps: Callable[[], int]) -> _Shape:
         """Take `needed` steps if every stream has a draw for each, and otherwise avoid repeats if that can be done.
@@ -258,7 +256,7 @@ class Planner:
 
     def _pooled(self, deal: Deal) -> Deal:
         """The last resort. An order that is no more than one small window has no locality to keep."""
-        is_tiny = self.population.shards <= _LEAST_WINDOW_SHARDS and len(deal.order) <= _WINDOW_ROWS
+        is_tiny = self.population.shards <= LEAST_WINDOW_SHARDS and len(deal.order) <= _WINDOW_ROWS
         return replace(deal, pooled=True) if is_tiny else in_local_pools(deal)
 
     def _probes(self, most: int = _MOST_PROBES) -> Iterator[Deal]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tarred_datasets import arguments
+from tarred_datasets.arithmetic import ceil_div
 
 SOURCE_ORDERS = ("", "fixed_order", "synced_randomized", "fully_randomized")
 MOST_BINS = 10_000  # A round number within int16, which holds each row's bin.
@@ -84,6 +85,11 @@ class Setup:
     def by_count(self) -> bool:
         """Whether `batch_size` alone decides what fits in a batch."""
         return not (self.batch_duration or self.batch_tokens or self.bucket_duration_bins or self.source_batch_size)
+
+    def steps_for(self, draws: int, size: int) -> int:
+        """The steps in which all streams together take so many draws, in batches of `size`."""
+        per_step = size * self.streams
+        return draws // per_step if self.drop_last else ceil_div(draws, per_step)
 
     @property
     def order_seed(self) -> int | None:

@@ -59,8 +59,7 @@ class Source(NamedTuple):
         return len(self.dataset.rows if self.chosen is None else self.chosen)
 
     def shards(self) -> Shards:
-        shards = Shards(self.dataset.rows.shard_bounds)
-        return shards if self.chosen is None else shards.subset(self.chosen)
+        return Shards(self.dataset.rows.shard_bounds).subset(self.chosen)
 
     def cost(self, name: str) -> Floats:
         origin = f"The cost {name!r} of {type(self.dataset).__name__}"

@@ -109,7 +109,7 @@ class Courses:
         origin = self.journey.mark_for(seat, self.now, self.underway).origin
         if self.journey.steps is None and origin.epoch == epoch and origin.starts_epoch:
             return self._itinerary(Mark(origin), seat)
-        return self._itinerary(self._walked(Mark(self.journey.course(seat).fresh(0)), epoch, seat), seat)
+        return self._itinerary(self._walked(Mark(self.journey.course(seat).fresh()), epoch, seat), seat)
 
     def at_epoch(self, epoch: int) -> "Courses":
         return replace(self, target=epoch)
@@ -161,7 +161,7 @@ class Courses:
         for mark in (own, self.journey.mark_for(seat, self.journey.start, self.journey.underway)):
             if self._itinerary(mark, seat).epoch <= epoch:
                 return self._walked(mark, epoch, seat)
-        return self._walked(Mark(self.journey.course(seat).fresh(0)), epoch, seat)
+        return self._walked(Mark(self.journey.course(seat).fresh()), epoch, seat)
 
     def _walked(self, mark: Mark, epoch: int, seat: Seat) -> Mark:
         steps = self._itinerary(mark, seat)

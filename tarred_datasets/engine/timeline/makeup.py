@@ -97,7 +97,7 @@ class Makeup:
 
     @cached_property
     def _identities(self) -> list[Identity]:
-        return [leaf._summary_identity() if leaf._chosen is None else leaf._state_identity() for leaf in self.leaves]
+        return [leaf._summary_identity() for leaf in self.leaves]
 
     def _has(self, cost: str) -> bool:
         try:

@@ -54,7 +54,7 @@ class Course:
         """The steps of every whole epoch under a padded cap, or `ONE_BY_ONE`."""
         setup, base = self.setup, self._base
         if self._is_alone:
-            start = self.fresh(0)
+            start = self.fresh()
         else:
             start = base if base.starts_epoch else self.epoch_start(base, base.epoch + 1)
         least, most = length_bounds(self.recipe, start, self.surveyor, setup)
@@ -71,21 +71,19 @@ class Course:
         setup, size = self._whole_epoch_setup, self.recipe.size
         if not (setup.by_count and setup.batch_size):
             return self.length
-        per_step = setup.batch_size * setup.streams
-        steps = size // per_step if setup.drop_last else ceil_div(size, per_step)
+        steps = setup.steps_for(size, setup.batch_size)
         return steps if setup.equal_steps else min(steps, ceil_div(size - stream, setup.streams))
 
-    def fresh(self, epoch: int) -> Position:
-        """The start of an epoch, had the run always been on this course."""
-        start = Position(self.setup.order_seed, dict.fromkeys(self._base.places, Place()))
-        return self.epoch_start(start, epoch) if epoch else start
+    def fresh(self) -> Position:
+        """The run's start, had it always been on this course."""
+        return Position(self.setup.order_seed, dict.fromkeys(self._base.places, Place()))
 
     def epoch_start(self, earlier: Position, epoch: int) -> Position:
         """The start of a later epoch, by counts alone."""
         if self._is_alone:  # Its laps are its epochs, so it can take up a new seed.
             (corpus,) = self._corpora
             place = Place(np.array([epoch * corpus.lap_size]))
-            return replace(self.fresh(0), places={corpus.name: place}, epoch=epoch, surplus=earlier.surplus)
+            return replace(self.fresh(), places={corpus.name: place}, epoch=epoch, surplus=earlier.surplus)
         position = earlier
         while position.epoch < epoch:
             is_steady = position.starts_epoch and not self.recipe.changes

@@ -11,7 +11,7 @@ from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import Corpora, Corpus
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.limits import FULL_BATCH, SOURCE_NUMBER, Limits
-from tarred_datasets.plan.planner import window_rows
+from tarred_datasets.plan.planner import LEAST_WINDOW_SHARDS, window_rows
 from tarred_datasets.plan.setup import Setup
 
 _SHARDS_AT_ONCE = 512  # Bounds the temporary copy of a histogram. No plan depends on it.
@@ -106,7 +106,7 @@ class Gauge:
             weight = sum(int(self.scale(corpus).weights.sum()) for corpus in corpora.named.values())
             wanted = max(wanted, sizes.BATCHES_PER_SPARE * self.window_spare * FULL_BATCH * corpora.rows // weight)
         # The windows of one round must span enough shards between them, however large those are.
-        enough_shards = sizes.LEAST_WINDOW_SHARDS * ceil_div(corpora.rows, corpora.shards) // setup.streams
+        enough_shards = LEAST_WINDOW_SHARDS * ceil_div(corpora.rows, corpora.shards) // setup.streams
         return min(wanted, max(sizes.MOST_WINDOW_ROWS, enough_shards, setup.window))
 
     def rounds(self, draws: int) -> int:
@@ -124,7 +124,7 @@ class Gauge:
         """`spare_weight` of a window, and room for the last row of each of its pieces, which may overhang."""
         scales = list(map(self.scale, self.corpora.named.values()))
         heaviest_rows = [ceil_div(FULL_BATCH, scale.limits[0]) for scale in scales]
-        overhang = sum(heaviest_rows) + (sizes.LEAST_WINDOW_SHARDS + 1) * max(heaviest_rows)
+        overhang = sum(heaviest_rows) + (LEAST_WINDOW_SHARDS + 1) * max(heaviest_rows)
         return self.spare_weight(scales, FULL_BATCH) + overhang
 
     @property

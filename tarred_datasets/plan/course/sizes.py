@@ -3,11 +3,8 @@
 LARGE = 1_000_000
 """From so many rows on, no rank holds them all; and from so many draws on, no rank forms another's batches."""
 
-LEAST_WINDOW_SHARDS = 8
-"""A window that is smaller than so many shards is put together from parts of that many."""
-
 MOST_WINDOW_ROWS = 1 << 18
-"""A window grows no further for the sake of large shards or many bins. It takes a tenth of a second to form."""
+"""A window grows no further for the sake of large shards or many bins."""
 
 BATCHES_PER_SPARE = 100
 """A window has so many batches for each that it is allowed to spare, so that those cost 1% more steps."""

@@ -13,7 +13,6 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.batches import Batches
-from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.bundle import Bundle
 from tarred_datasets.plan.course.gauge import Gauge
 from tarred_datasets.plan.course.leg import Leg
@@ -21,7 +20,7 @@ from tarred_datasets.plan.course.places import part_of
 from tarred_datasets.plan.course.stretch import Gone, SourceStretch, Supply
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.mixing import spread
-from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.planner import LEAST_WINDOW_SHARDS, Planner
 
 _JITTER = 0.5  # Less than on small data, since a shard hardly ever shares a window with the same others again.
 _UNSORTED_SLACK = 32  # One more step in so many, where one trial window must speak for all.
@@ -53,8 +52,7 @@ class WindowedLeg:
         """The steps that suit the draws, and the batches' size if it is uniform."""
         setup = self.leg.setup
         if setup.by_count and setup.batch_size:
-            per_step = setup.batch_size * setup.streams
-            return self.count // per_step if setup.drop_last else ceil_div(self.count, per_step), setup.batch_size
+            return setup.steps_for(self.count, setup.batch_size), setup.batch_size
         if setup.bucketing:
             return self.fewest_steps(), None
         # Unsorted draws need more steps than their weight says. A window that needs still more than this one is sorted.
@@ -96,12 +94,11 @@ class WindowedLeg:
     def spots_from(self, number: int) -> dict[str, Ints]:
         """The edges of each source's spots in the rounds from `number` on."""
         leg, left = self.leg, {}
-        for at, (name, stretch) in enumerate(self._stretches.items()):
+        for (name, stretch), measure in zip(self._stretches.items(), self._round_starts(number), strict=False):
             if self._has_runs:
                 runs = (self._run_from(stream, number) for stream in range(leg.setup.streams))
                 left[name] = np.concatenate([part_of(stretch.edges, start, stop) for start, stop in runs])
             else:
-                measure = self._round_starts(number)[at] if leg.size else stretch.measure * number // leg.rounds
                 left[name] = part_of(stretch.edges, stretch.draws_before(measure), stretch.count)
         return left
 
@@ -151,8 +148,8 @@ class WindowedLeg:
         if not (self.leg.setup.shuffle and isinstance(supply, SourceStretch)):
             return 1
         shards, windows = supply.corpus.shards, self.leg.rounds * self.leg.setup.streams
-        windows_per_shard = ceil_div(sizes.LEAST_WINDOW_SHARDS * shards.rows * windows, shards.shards * self.count)
-        return min(windows_per_shard, ceil_div(sizes.LEAST_WINDOW_SHARDS * supply.count, self.count))
+        windows_per_shard = ceil_div(LEAST_WINDOW_SHARDS * shards.rows * windows, shards.shards * self.count)
+        return min(windows_per_shard, ceil_div(LEAST_WINDOW_SHARDS * supply.count, self.count))
 
     def _planner_of(self, stream: int, number: int) -> tuple[Planner, Bundle]:
         leg, corpora = self.leg, self._gauge.corpora
