@@ -39,6 +39,7 @@ class Use(enum.IntEnum):
     SOURCE = 12
     SPLIT = 13
     PICKS = 14
+    FIT = 15
 
 
 def derive(*parts: int) -> int:
