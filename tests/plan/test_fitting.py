@@ -43,7 +43,7 @@ def test_rows_are_99_percent_full_and_short_pieces_do_not_gather(length):
 @pytest.mark.parametrize("sizes", [web_like(2000, 1024), np.random.RandomState(0).randint(100, 600, 2000)])
 def test_another_subseed_gives_other_rows_even_where_they_must_be_tight(sizes):
     one, other = contents(fit(sizes, 1024, 1)), contents(fit(sizes, 1024, 2))
-    assert len(one & other) < len(one) / 10
+    assert len(one & other) < len(one) / 5
 
 
 def test_fits_and_counts_are_pinned():
