@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tarred_datasets import arguments
-from tarred_datasets.catalogs.tokens.metadata import FORMAT_VERSION
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.formats import stored_index
 from tarred_datasets.packing import claims, token_layouts
@@ -213,7 +212,7 @@ class _Job:
         facts |= {"tar_files": [path.name if kind else str(path) for path in paths], "filtered": dropped}
         if kind:
             described = {side: encoder.describe() for side, encoder in encoders.items()}
-            facts = {"tarred_datasets": {"format": FORMAT_VERSION, "kind": kind}, "tokenizers": described} | facts
+            facts = {"tarred_datasets": {"format": 1, "kind": kind}, "tokenizers": described} | facts
         with whole_file(self._metadata) as file:  # Last, so that it marks a finished dataset.
             file.write(json.dumps(facts, indent=1).encode())
         tokenizers = [encoder.tokenizer for encoder in sides]

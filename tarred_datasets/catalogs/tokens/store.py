@@ -1,6 +1,8 @@
 """Our own token format: `X.tokens.npy` holds sequences end to end, and `X.borders.npy` where each starts and ends.
 
-In translation data, sources and targets alternate.
+In translation data, sources and targets alternate. Since version 2, a chunk may have `X.mask.npy`, which is
+`np.packbits` of one bool per token, true for a label; and `X.ids.json`, a list with the ID of each document or pair.
+A chunk without a mask is all labels. Only a pack that keeps every pair has sequences without a token.
 """
 
 from typing import Any
@@ -18,7 +20,7 @@ from tarred_datasets.storage.checksums import ChecksumMismatch
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 
-TOKENS, BORDERS = ".tokens.npy", ".borders.npy"
+TOKENS, BORDERS, MASK, IDS = ".tokens.npy", ".borders.npy", ".mask.npy", ".ids.json"
 
 
 class TokenStore:
@@ -62,7 +64,7 @@ class TokenStore:
         def layout(member: Member, sidecar: Member) -> tuple[int, str, Array]:
             start, dtype, count = describe_npy(member)
             borders = read_npy(sidecar).astype(np.int64)
-            if len(borders) < 2 or borders[0] or borders[-1] != count or (np.diff(borders) <= 0).any():
+            if len(borders) < 2 or borders[0] or borders[-1] != count or (np.diff(borders) < 0).any():
                 raise DecodeError(f"{member} does not fit its borders. Pack the text again.")
             return start, dtype.str, borders
 

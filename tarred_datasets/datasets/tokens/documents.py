@@ -47,8 +47,9 @@ class TarredDocumentDataset(TextDataset):
         self.pad_id = self._metadata.pad_id("text", tokenizer)
         self.max_seq_length = arguments.whole("max_seq_length", max_seq_length, 1)
         self._fields = [(np.int64, self.pad_id), (np.float32, 0), (np.int64, IGNORED), (np.int64, 0), (np.int64, -1)]
-        self._store = TokenStore(self._metadata.tars(text_tar_filepaths), self._storage, self._strict)
-        self._metadata.compare("num_sequences", int(self._store.counts.sum()))
+        tars = self._metadata.confirmed_tars(text_tar_filepaths, self._strict)
+        self._store = TokenStore(tars, self._storage, self._strict)
+        self._metadata.compare_store(self._store)
         self._packed = self._store.members.derive("documents", [self._strict, self.max_seq_length], self._pack)
         counts = np.bincount(self._packed.table["chunk"].to_numpy(), minlength=len(self._store.counts))
         self.rows = MemberRows(self._store.members, counts)

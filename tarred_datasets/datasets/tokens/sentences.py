@@ -32,13 +32,14 @@ class _Sentences(TextDataset):
 
     def _open(self, paths: Paths | None, packed_sides: Sequence[str]) -> None:
         """`packed_sides` are the names that the metadata has for the tokenizers, in the order of the sample."""
-        tars = self._metadata.tars(paths)
+        tars = self._metadata.confirmed_tars(paths, self._strict)
         self._store = TokenStore(tars, self._storage, self._strict) if self._metadata.kind else None
         if self._store is None:
             self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._storage, self._strict))
+            self._metadata.compare("num_batches", len(self.rows))
         else:
             self.rows = MemberRows(self._store.members, self._store.counts // len(self._sides))
-        self._metadata.compare("num_sequences" if self._store else "num_batches", len(self.rows))
+            self._metadata.compare_store(self._store)
         batch_format = f"{'sequences' if self._store else 'whole batches'} with the padding {self._pads}"
         self.engine_traits = replace(
             self._traits(batch_format, packed_sides),

@@ -56,7 +56,8 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         self.batch_step = arguments.whole("batch_step", batch_step or max_seq_length, 1)
 
         suffixes = (TOKENS,) if self._metadata.kind else (".npy", *PICKLE_SUFFIXES)
-        members = Members(self._metadata.tars(text_tar_filepaths), suffixes, self._storage, self._strict)
+        tars = self._metadata.confirmed_tars(text_tar_filepaths, self._strict)
+        members = Members(tars, suffixes, self._storage, self._strict)
         table = members.derive("chunks", [self._strict, self._trust], lambda: self._measure(members)).table
         tokens, types = table["tokens"].to_numpy(), [kind and np.dtype(kind) for kind in table["type"].to_pylist()]
         self._layout = list(zip(table["start"].to_pylist(), types, tokens.tolist(), strict=True))
