@@ -16,7 +16,8 @@ PICKLE_SUFFIXES = (".pkl", ".pickle")
 
 _MOST_HEADER = 4096
 _MOST_AXES = 32
-_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+# Version 3 differs from 2 only in allowing UTF-8, which the header of a numeric array has no use for.
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, **dict.fromkeys([(2, 0), (3, 0)], npy.read_array_header_2_0)}
 
 
 class Header(NamedTuple):
@@ -29,14 +30,14 @@ class Header(NamedTuple):
 def read_header(member: Member) -> Header:
     """The header of a numeric `.npy` member, whose data is all there. One that makes sense is not checked."""
     try:
-        return _parse_header(member.head(_MOST_HEADER), member)
+        return parse_header(member.head(_MOST_HEADER), member)
     except DecodeError:
         if member.crc is None:
             raise
-    return _parse_header(member.read(0, _MOST_HEADER), member)
+    return parse_header(member.read(0, _MOST_HEADER), member)
 
 
-def _parse_header(data: bytes, member: Member) -> Header:
+def parse_header(data: bytes, member: Member) -> Header:
     head = io.BytesIO(data)
     try:
         shape, fortran, dtype = _HEADER_READERS[npy.read_magic(head)](head)
@@ -52,7 +53,7 @@ def _parse_header(data: bytes, member: Member) -> Header:
 def read_array(member: Member) -> NDArray[Any]:
     """A numeric `.npy` member as a writable array, in the machine's byte order."""
     data = member.borrow(0, member.size)
-    start, dtype, shape, fortran = _parse_header(data[:_MOST_HEADER].tobytes(), member)
+    start, dtype, shape, fortran = parse_header(data[:_MOST_HEADER].tobytes(), member)
     flat = data[start : start + math.prod(shape) * dtype.itemsize].view(dtype)
     return flat.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), order="C")
 
@@ -69,7 +70,7 @@ def confirm_header(member: Member, start: int, dtype: np.dtype[Any], count: int)
     """Raise unless what `describe_npy` once gave, from a fetched header that could not be checked yet, was right."""
     if member.crc is None or not member.is_fetched:
         return
-    header = _parse_header(member.read(0, _MOST_HEADER), member)
+    header = parse_header(member.read(0, _MOST_HEADER), member)
     if (header.start, header.dtype, math.prod(header.shape)) != (start, dtype, count):
         raise ShardError(f"The header of {member} arrived damaged when it was indexed. Run `tarred cache --clear`.")
 

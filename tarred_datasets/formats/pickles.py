@@ -61,7 +61,7 @@ def reporting(member: Member, kind: str) -> Iterator[None]:
 
 
 _TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
-_REFERENCES = pickle.BINGET + pickle.LONG_BINGET + pickle.DUP
+_REFERENCES = pickle.GET + pickle.BINGET + pickle.LONG_BINGET + pickle.DUP
 _FEW_TUPLES = 64
 _FEW_REFERENCES = 20
 _DEEPEST = 100
@@ -80,14 +80,16 @@ _LENGTH_BYTES = {code: width for size, width in ((-2, 1), (-3, 4), (-4, 4), (-5,
 
 
 def _run_without(left_out: bytes) -> re.Pattern[bytes]:
-    """Matches a run of opcodes that claim nothing: of fixed size, globals, and short strings."""
+    """Matches a run of opcodes that claim nothing: of fixed size, those that end with a line, and short strings."""
     fixed = (b"[%s].{%d}" % (re.escape(_opcodes(size).translate(None, left_out)), size) for size in (0, 1, 2, 4, 8))
     short = b"|".join(b"\\x%02x.{%d}" % (size, size) for size in range(32))
-    pattern = b"(?:%s|c[^\\n]*\\n[^\\n]*\\n|[%s](?:%s))*+" % (b"|".join(fixed), re.escape(_opcodes(-2)), short)
+    lines = rb"c[^\n]*\n[^\n]*\n|[FILPSVg][^\n]*\n|p\d{1,3}\n"
+    pattern = b"(?:%s|[%s](?:%s)|%s)*+" % (b"|".join(fixed), re.escape(_opcodes(-2)), short, lines)
     return re.compile(pattern, re.DOTALL)
 
 
 _HARMLESS, _WITHOUT_TUPLES = _run_without(b""), _run_without(_TUPLES)
+_TEXT_PUT = re.compile(rb"p(\d{1,18})\n")
 
 
 def _screen(data: bytes, at: int) -> bytes:
@@ -117,10 +119,14 @@ def _has_few_tuples(opcodes: bytes) -> bool:
 
 def _past_claim(data: bytes, at: int, end: int) -> tuple[int, int]:
     """Where the next opcode is, and where its frame ends. Across that end, the unpickler would lose step with us."""
+    if put := _TEXT_PUT.match(data, at, end):
+        if int(put[1]) > len(data):
+            raise ValueError(f"byte {at} claims a length or memo index of {int(put[1])}")
+        return put.end(), end
     code = data[at : at + 1]
     width = 4 if code == pickle.LONG_BINPUT else 8 if code == pickle.FRAME else _LENGTH_BYTES.get(code[0])
     if width is None:
-        raise ValueError(f"byte {at} is no opcode of protocols 2 to 5")
+        raise ValueError(f"byte {at} is no opcode of protocols 0 to 5")
     start = at + 1 + width
     claimed = int.from_bytes(data[at + 1 : start], "little")
     following = start if code == pickle.LONG_BINPUT else start + claimed  # A memo index has no bytes after it.

@@ -10,7 +10,7 @@ import math
 import sys
 import zipfile
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,21 @@ def load_tensors(member: Member) -> Any:
     data = member.read()
     with pickles.reporting(member, "file of torch.save"):
         return _from_zip(data) if data.startswith(b"PK\x03\x04") else _from_legacy(data)
+
+
+def load_pickle(member: Member) -> Any:
+    """A plain pickle that may hold tensors. Each of their storages is a file in the legacy format within it."""
+    data = member.read()
+    storage = _postponing(cache(_embedded_storage))
+    with pickles.reporting(member, "pickle"):
+        names = _names(data, "little") | {("torch.storage", "_load_from_bytes"): storage}
+        return pickles.resolve(pickles.read(data, 0, names)[0])
+
+
+def _embedded_storage(data: bytes) -> torch.Tensor:
+    flat: torch.Tensor = _from_legacy(bytes(memoryview(data)))
+    _check_flat(flat)
+    return flat
 
 
 def _from_zip(data: bytes) -> Any:

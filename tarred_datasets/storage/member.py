@@ -170,7 +170,11 @@ class Member:
 
     def in_memory(self) -> "Member":
         """The member, read and checked now."""
-        return Member(_InMemory(self.read()), File(self.file.location, self.size, 0), self.name, 0, self.size)
+        return self.holding(self.read())
+
+    def holding(self, data: bytes) -> "Member":
+        """A member of the same name with these bytes, such as its own once they are decompressed."""
+        return Member(_InMemory(data), File(self.file.location, len(data), 0), self.name, 0, len(data))
 
     def checksum(self) -> int:
         """The CRC-32 that it has now."""

@@ -1,0 +1,183 @@
+"""From what a user names to token files: folders, patterns, Megatron's prefixes and pairs, and our own packs."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tarred_datasets.catalogs.tokens.metadata import Metadata
+from tarred_datasets.catalogs.tokens.omissions import UNREAD, Omissions
+from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, ShardError
+from tarred_datasets.formats import stored_index
+from tarred_datasets.formats.tokens import names
+from tarred_datasets.storage import urls
+from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.files import File
+from tarred_datasets.storage.patterns import COMPRESSED_SUFFIXES, TAR_SUFFIXES, Exact, Kind, Paths
+from tarred_datasets.storage.threads import in_threads
+
+_ANY_FILE = Kind("token file", (".tar", ""), ShardError)
+_METADATA = "metadata.json"
+_REQUESTS = 32
+
+
+class TokenFiles(NamedTuple):
+    """`indexes` has Megatron's `.idx` for each `.bin` that has one. `metadata` is there if all files are one pack."""
+
+    files: list[File]
+    indexes: dict[File, File]
+    metadata: Metadata | None
+    omissions: Omissions
+
+
+def is_tar(file: File) -> bool:
+    return file.location.lower().endswith(TAR_SUFFIXES)
+
+
+def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenFiles:
+    found: dict[File, None] = {}
+    named: set[str] = set()
+    packs: dict[Metadata, list[File]] = {}
+    for item in _items(data):
+        metadata = _metadata_at(item, storage)
+        if metadata is not None:
+            packs[metadata] = metadata.tars(None).shards
+            found |= dict.fromkeys(packs[metadata])
+        else:
+            found |= dict.fromkeys(_find(item, storage))
+            named.add(os.path.abspath(os.path.expanduser(item)) if urls.is_local(item) else urls.shown(item))
+    if not found:
+        raise ShardError("The list of token files is empty. Give at least one path or pattern.")
+    _check_tokenizers(list(packs))
+    omissions = Omissions()
+    paired, indexes = _paired(list(found), storage)
+    files = _chosen(paired, named, field, omissions)
+    if not files:
+        raise DecodeError(omissions.first() or f"{urls.shown(data)!r:.300} names no token file. Check the path.")
+    if not packs and is_tar(files[0]):
+        _metadata_at(urls.parent(files[0].address), storage)  # It refuses the tars of sentence pairs.
+    whole = next((metadata for metadata, tars in packs.items() if metadata.kind and tars == files), None)
+    return TokenFiles(files, indexes, whole, omissions)
+
+
+def _items(data: Paths) -> Iterator[str]:
+    if isinstance(data, str | os.PathLike):
+        yield os.fspath(data)
+    elif isinstance(data, Iterable) and not isinstance(data, bytes):
+        for item in data:
+            yield from _items(item)
+    else:
+        raise ValueError(f"data must be a folder, a path, a pattern or a list of them, got {data!r}")
+
+
+def _metadata_at(item: str, storage: Storage) -> Metadata | None:
+    """The metadata that the item is, or that of our pack in the folder that it is."""
+    name = urls.base_name(item).lower()
+    if item.startswith(urls.PIPE):
+        return None
+    if name.startswith("metadata.") and name.endswith(".json"):
+        metadata = Metadata(item, storage)
+    elif not _is_data_file(name) and _is_ours(inside := urls.join(os.path.expanduser(item), _METADATA), storage):
+        metadata = Metadata(Exact(inside), storage)
+    else:
+        return None
+    if metadata.kind not in (None, "text"):
+        raise ConfigError(
+            f"{metadata.path} describes a {metadata.kind} pack, not running text. Read it with "
+            "td.TarredTranslationDataset."
+        )
+    return metadata
+
+
+def _is_data_file(name: str) -> bool:
+    return name.lower().endswith(TAR_SUFFIXES) or names.is_token_file(name)
+
+
+def _is_ours(metadata: str, storage: Storage) -> bool:
+    """Other tools write a metadata.json too."""
+    return storage.exists(metadata) and b'"tarred_datasets"' in (storage.read_small(metadata) or b"")
+
+
+def _check_tokenizers(packs: list[Metadata]) -> None:
+    by_encoding = {encodings: pack for pack in packs if (encodings := pack.encodings(["text"]))}
+    if len(by_encoding) > 1:
+        first, second, *_ = by_encoding.values()
+        raise ManifestError(f"{first.path} and {second.path} were packed with different tokenizers. Pack one again.")
+
+
+def _find(item: str, storage: Storage) -> list[File]:
+    """What names nothing may be the prefix of a Megatron pair, or a pattern of prefixes."""
+    try:
+        return storage.find(item, _ANY_FILE)
+    except ShardError as error:
+        if _is_data_file(item):
+            raise
+        try:
+            return storage.find(_with_suffix(item, "", ".idx"), _ANY_FILE)
+        except ShardError:
+            raise error from None
+
+
+def _with_suffix(location: str, old: str, new: str) -> str:
+    base, query = urls.split_query(location)
+    return base.removesuffix(old) + new + query
+
+
+def _paired(files: list[File], storage: Storage) -> tuple[list[File], dict[File, File]]:
+    """The files with each `.idx` replaced by its `.bin`, and the `.idx` of each `.bin`."""
+    listed = {file.location: file for file in files}
+
+    def partner(file: File) -> File | None:
+        own, other = (".idx", ".bin") if file.location.endswith(".idx") else (".bin", ".idx")
+        if known := listed.get(file.location.removesuffix(own) + other):
+            return known
+        address = _with_suffix(file.address, own, other)
+        return storage.describe(address) if storage.exists(address) else None
+
+    halves = [file for file in files if file.location.endswith((".bin", ".idx")) and not _is_piped(file)]
+    partners = in_threads(partner, halves, _REQUESTS) if any(file.origin for file in halves) else map(partner, halves)
+    pairs = [(file, other) for file, other in zip(halves, partners, strict=True) if other is not None]
+    data_of = {file: other for file, other in pairs if file.location.endswith(".idx")}
+    indexes = dict(pair[::-1] if pair[0] in data_of else pair for pair in pairs)
+    return list(dict.fromkeys(data_of.get(file, file) for file in files)), indexes
+
+
+def _is_piped(file: File) -> bool:
+    return file.location.startswith(urls.PIPE)
+
+
+def _chosen(files: list[File], named: set[str], field: str | None, omissions: Omissions) -> list[File]:
+    """A file that was named by itself is read or refused. Of those in a folder or a pattern, the names decide."""
+    locations = {file.location for file in files}
+    chosen, unknown = [], []
+    for file in files:
+        location = file.location
+        if is_tar(file) or _is_piped(file):
+            chosen.append(file)
+        elif location in named:
+            if kind := names.foreign_kind(location, field):
+                raise DecodeError(names.refusal(location, kind))
+            chosen.append(file)
+        elif names.is_side_file(location):
+            continue
+        elif kind := names.foreign_kind(location, field):
+            omissions.add(UNREAD, names.refusal(location, kind))
+        elif location.endswith(COMPRESSED_SUFFIXES) and location.rpartition(".")[0] in locations:
+            omissions.add(UNREAD, f"{location} is taken for a copy of the file beside it. If it is none, rename it.")
+        elif names.is_token_file(location):
+            chosen.append(file)
+        elif file.origin is not None or not os.path.isdir(location):
+            unknown.append(file)
+        elif _holds_tokens(location):
+            omissions.add(UNREAD, f"{location} is a folder within the folder. To read it, name it too.")
+    # A pattern such as part_{0..9}.tok names files of one kind, whatever their suffix.
+    if not chosen and len({names.suffix_of(file.location).rstrip(".0123456789") for file in unknown}) == 1:
+        return unknown
+    for file in unknown:
+        omissions.add(UNREAD, f"{file.location} is not named as token files are. To read it, name it by itself.")
+    return chosen
+
+
+def _holds_tokens(folder: str) -> bool:
+    inside = (name for _, _, own in os.walk(folder) for name in own if not names.is_side_file(name))
+    is_index = os.path.basename(folder) == stored_index.FOLDER
+    return not is_index and any(map(_is_data_file, inside))
