@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     )
     from tarred_datasets.datasets.speech.to_text import TarredAudioToBPEDataset as TarredAudioToBPEDataset
     from tarred_datasets.datasets.speech.to_text import TarredAudioToCharDataset as TarredAudioToCharDataset
+    from tarred_datasets.datasets.tokens.causal import TokenDataset as TokenDataset
     from tarred_datasets.datasets.tokens.documents import TarredDocumentDataset as TarredDocumentDataset
     from tarred_datasets.datasets.tokens.sentences import TarredSentenceDataset as TarredSentenceDataset
     from tarred_datasets.datasets.tokens.sentences import TarredTranslationDataset as TarredTranslationDataset
@@ -78,6 +79,7 @@ _MODULES = {
     "datasets.base": ["TarredDataset"],
     "datasets.speech.audio": ["AudioDataset"],
     "datasets.speech.augmentors": ["process_augmentations"],
+    "datasets.tokens.causal": ["TokenDataset"],
     "engine.catalog": ["Catalog"],
     "datasets.speech.data_layer": ["TarredAudioToTextDataLayer"],
     "datasets.tokens.documents": ["TarredDocumentDataset"],

@@ -1,6 +1,5 @@
 """The contract of a kind of batch: a dataset over the rows of one catalog."""
 
-import copy
 import difflib
 import hashlib
 import operator
@@ -17,11 +16,11 @@ from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.costs import ShardCost
 from tarred_datasets.engine.dataset import COLUMN_DIGITS, Dataset, digest_of
-from tarred_datasets.engine.direct.epochs import Progress
 from tarred_datasets.engine.reading.sources import Source, Sources
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.laps import UNSHUFFLED
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.plan.sampling import Sampled, sample
 from tarred_datasets.plan.state import Identity
@@ -97,9 +96,10 @@ class CatalogDataset(Dataset):
 
     def get(self, file_id: str) -> Any:
         """The sample with this key, or the first with this file ID."""
-        if (index := self._sources().find(str(file_id))) is None:
+        name, lap = self._split_key(str(file_id))
+        if (index := self._sources().find(name)) is None:
             raise KeyError(f"No kept sample has the key or file ID {file_id!r}: a base name without its last extension")
-        return self[index]
+        return self[index] if lap == UNSHUFFLED else self._read_one(self._sources(), index, lap)
 
     def select(self, which: Iterable[int] | Iterable[bool] | Callable[[Mapping[str, Any]], object]) -> Self:
         """A dataset of some of these samples: by indices (in their order), by a mask, or by a test of each line."""
@@ -118,13 +118,15 @@ class CatalogDataset(Dataset):
             raise IndexError(f"Indices must be within the {self._size} samples, got {outside[0]}")
         subset, indices = self._copy(), indices.astype(np.int64) % self._size
         subset._chosen = indices if self._chosen is None else self._chosen[indices]
+        # Rows that were formed anew would bring in what was left out.
+        subset.engine_traits = replace(self.engine_traits, refit_length=None)
         return subset
 
     def resampled(self, epoch_size: int | None = None) -> Self:
         """This dataset with its shards drawn for ever, with replacement. A Loader's epoch is `epoch_size` samples."""
         endless = self._copy()
         endless._epoch_size = len(self) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
-        endless.engine_traits = replace(self.engine_traits, endless=True)
+        endless.engine_traits = replace(self.engine_traits, endless=True, refit_length=None)
         return endless
 
     @property
@@ -135,12 +137,6 @@ class CatalogDataset(Dataset):
     @property
     def _is_sampled(self) -> bool:
         return bool(self._epoch_size or self.rows.picks)
-
-    def _copy(self) -> Self:
-        other = copy.copy(self)
-        other._progress, other._column_digests = Progress(), {}
-        vars(other).pop("_digest", None)
-        return other
 
     def _records(self) -> Iterator[Mapping[str, Any]]:
         return map(self.rows.line, range(self._size) if self._chosen is None else self._chosen.tolist())

@@ -11,6 +11,7 @@ import torch
 
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.plan.hashing import derive
+from tarred_datasets.plan.laps import UNSHUFFLED, Lap
 from tarred_datasets.storage.member import Member
 
 _UNSEEDED = (
@@ -26,7 +27,7 @@ class Context:
     `source` is the name of its dataset in a Mix, or None outside one, and `members` has all of its bytes by name.
     """
 
-    __slots__ = ("_notices", "_origin", "_rng", "_row", "_rows", "epoch", "members", "source", "step")
+    __slots__ = ("_lap", "_notices", "_origin", "_rng", "_row", "_rows", "epoch", "members", "source", "step")
 
     def __init__(
         self,
@@ -38,6 +39,7 @@ class Context:
         rows: Rows,
         row: int,
         members: Mapping[str, Member],
+        lap: Lap = UNSHUFFLED,
     ) -> None:
         self.epoch = epoch
         self.step = step
@@ -47,6 +49,7 @@ class Context:
         self._notices = notices
         self._rows = rows
         self._row = row
+        self._lap = lap
         self._rng: np.random.Generator | None = None
 
     @property
@@ -57,7 +60,7 @@ class Context:
     @property
     def key(self) -> str:
         """The sample's unique name, which `get` accepts."""
-        return key_in(self.source, self._rows.sample_key(self._row))
+        return key_in(self.source, self._lap.key(self._rows.sample_key(self._row)))
 
     @property
     def rng(self) -> np.random.Generator:

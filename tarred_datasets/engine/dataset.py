@@ -1,12 +1,13 @@
 """What every dataset does, a single one or a Mix: direct iteration, collation, and telling its samples from others."""
 
 import contextlib
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -22,6 +23,7 @@ from tarred_datasets.engine.reading.sources import Sources
 from tarred_datasets.engine.reading.stats import Report, Stats
 from tarred_datasets.engine.traits import Traits
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.plan.laps import UNSHUFFLED, Lap, split_key
 from tarred_datasets.plan.order import Population
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import Identity
@@ -128,11 +130,24 @@ class Dataset(IterableDataset[Any], ABC):
         entry = getattr(function, "__func__", None) in (Dataset.collate_fn, Dataset._collate_fn)
         return own and entry and getattr(self._collate_fn, "__func__", None) is Dataset._collate_fn
 
-    def _read_one(self, sources: Sources, draw: int) -> Any:
+    def _copy(self) -> Self:
+        other = copy.copy(self)
+        other._progress, other._column_digests = Progress(), {}
+        vars(other).pop("_digest", None)
+        return other
+
+    def _at_length(self, length: int) -> Self:
+        """The same data in rows of another length, as far as it refits them."""
+        return self
+
+    def _split_key(self, key: str) -> tuple[str, Lap]:
+        return (key, UNSHUFFLED) if self.engine_traits.refit_length is None else split_key(key)
+
+    def _read_one(self, sources: Sources, draw: int, lap: Lap = UNSHUFFLED) -> Any:
         """A bad sample raises, whatever `on_error`."""
         report = Report()
         with contextlib.closing(Reader(sources)) as reader:
-            sample = reader.sample(draw, Task([draw], self.seed, self._progress.epoch, 0, 0), report)
+            sample = reader.sample(draw, Task([draw], self.seed, self._progress.epoch, 0, 0, {draw: lap}), report)
         self._progress.warn_once(report.notices)
         return sample
 

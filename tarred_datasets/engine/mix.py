@@ -3,7 +3,8 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -74,27 +75,43 @@ class Mix(Dataset):
         self._by = by
         self._round_robin = round_robin
         self._repeats = checked_repeats(max_repeats, self._names)
-        cost, costs = UNITS[by].cost, SourceCosts(self._sources())
-        self._leaf_means = [1.0 if cost is None else _mean(costs, cost, at) for at in range(len(self._leaves()))]
-        lengths = np.array([len(dataset) for dataset in self.datasets])
-        self._stints: list[Stint] = self._stints_of(weights, schedule, temperature, lengths)
-        self._size = int(lengths.sum()) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
-        first_epoch = self._recipe().first_epoch()
-        if epoch_size is None:
-            self._size = sum(first_epoch)  # Less than all lengths only if max_repeats leaves no more.
-        self.shares = [sum(own) for own in self._by_dataset(first_epoch)]
-        self._warn_of(first_epoch)
+        self._weights = None if weights is None else checked_weights(weights, self._names)
+        self._schedule = None if schedule is None else checked_schedule(schedule, self._names)
+        self._temperature = None if temperature is None else arguments.positive("temperature", temperature)
+        self._epoch_size = None if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
+        self._share_out()
+        self._warn_of(self._recipe().first_epoch())
 
     def __len__(self) -> int:
         return self._size
 
     def get(self, key: str) -> Any:
         """The sample with this key, which starts with its source's name and a slash."""
-        sources = self._sources()
-        if (draw := sources.find(str(key))) is None:
+        sources, (name, lap) = self._sources(), self._split_key(str(key))
+        if (draw := sources.find(name)) is None:
             names = ", ".join(f"{source.name}/" for source in sources.sources[:20])
             raise KeyError(f"No sample of this Mix has the key {key!r}. Its keys start with their source: {names}")
-        return self._read_one(sources, draw)
+        return self._read_one(sources, draw, lap)
+
+    def _share_out(self) -> None:
+        """Work out all that depends on the datasets' sizes."""
+        cost, costs = UNITS[self._by].cost, SourceCosts(self._sources())
+        self._leaf_means = [1.0 if cost is None else _mean(costs, cost, at) for at in range(len(self._leaves()))]
+        lengths = np.array([len(dataset) for dataset in self.datasets])
+        self._stints: list[Stint] = self._stints_of(lengths)
+        self._size = self._epoch_size or int(lengths.sum())
+        first_epoch = self._recipe().first_epoch()
+        if self._epoch_size is None:
+            self._size = sum(first_epoch)  # Less than all lengths only if max_repeats leaves no more.
+        self.shares = [sum(own) for own in self._by_dataset(first_epoch)]
+
+    def _at_length(self, length: int) -> Self:
+        other = self._copy()
+        other.datasets = [dataset._at_length(length) for dataset in self.datasets]
+        if self.engine_traits.refit_length is not None:
+            other.engine_traits = replace(self.engine_traits, refit_length=length)
+        other._share_out()
+        return other
 
     def _leaves(self) -> list[CatalogDataset]:
         """The datasets at the bottom of any nesting."""
@@ -127,23 +144,17 @@ class Mix(Dataset):
             repeats += [min(own, inner) for inner in dataset._leaf_repeats()] if isinstance(dataset, Mix) else [own]
         return repeats
 
-    def _stints_of(
-        self,
-        weights: Weights | None,
-        schedule: Mapping[float, Weights] | None,
-        temperature: float | None,
-        lengths: Ints,
-    ) -> list[Stint]:
+    def _stints_of(self, lengths: Ints) -> list[Stint]:
         """The weights of `datasets` in samples, with the amounts from which they hold."""
         leaf_means = zip(self.datasets, self._by_dataset(self._leaf_means), strict=True)
         unit = np.array([_mean_of(dataset, means) for dataset, means in leaf_means])
-        if schedule is not None:
-            return [Stint(start, (own / unit).tolist()) for start, own in checked_schedule(schedule, self._names)]
-        if weights is not None:
-            shares = checked_weights(weights, self._names) / unit
-        elif temperature is not None:
+        if self._schedule is not None:
+            return [Stint(start, (own / unit).tolist()) for start, own in self._schedule]
+        if self._weights is not None:
+            shares = self._weights / unit
+        elif self._temperature is not None:
             sizes = lengths * unit
-            shares = (sizes / sizes.max()) ** (1 / arguments.positive("temperature", temperature)) / unit
+            shares = (sizes / sizes.max()) ** (1 / self._temperature) / unit
         else:
             shares = np.ones(len(lengths)) if self._round_robin else lengths
         return [Stint(0, shares.tolist())]
@@ -251,6 +262,7 @@ def _shared_traits(leaves: list[CatalogDataset]) -> Traits:
         )
     return Traits(
         sample_rate=each[0].sample_rate,
+        refit_length=next(filter(None, (traits.refit_length for traits in each)), None),
         whole_batches=each[0].whole_batches,
         padded_costs=each[0].padded_costs,
         least_window=max(traits.least_window for traits in each),

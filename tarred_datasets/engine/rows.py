@@ -19,6 +19,7 @@ from tarred_datasets.errors import ConfigError, NothingLeft, ShardError, Unreach
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
+from tarred_datasets.plan.laps import Lap
 from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File, OpenFiles
@@ -90,6 +91,18 @@ class Rows:
         for name, (file, start, size, shown, crc) in spans.items():
             members[name] = Member(files, file, shown, start, size, crc if self.verify_checksums else None)
         return members
+
+    def extent(self, shard: int, files: OpenFiles) -> list[Member] | None:
+        """The bytes that a shard's rows lie in, if `members` cannot tell them since each lap has other rows."""
+        return None
+
+    def count_in(self, shard: int, lap: Lap) -> int:
+        """How many of the shard's last rows hold what the lap has of it."""
+        return self.starts[shard + 1] - self.starts[shard]
+
+    def documents(self, row: int, lap: Lap, files: OpenFiles) -> list[dict[str, Any]]:
+        """What `Plan.documents` tells of a row."""
+        raise ValueError("Only the rows of a TokenDataset are made of documents. Ask for the step's keys instead.")
 
     def main(self, members: Mapping[str, Member]) -> Member:
         return members.get(self.main_member) or next(iter(members.values()))  # type: ignore[arg-type]

@@ -34,6 +34,9 @@ class Traits:
     It takes each step for all rows before the next, which is much quicker. None sends the rows through `load`.
     """
 
+    refit_length: int | None = None
+    """The length of the rows, if each lap forms them anew. A state can then be taken over to another length."""
+
     whole_batches: bool = False
     """Whether each sample is a batch already, so that a Loader needs no cap."""
 

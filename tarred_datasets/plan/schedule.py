@@ -11,6 +11,7 @@ from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.deal import REPEAT, Deal
 from tarred_datasets.plan.hashing import Ints, derive
+from tarred_datasets.plan.laps import Lap
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.uses import uses_before, uses_in
@@ -81,6 +82,10 @@ class Schedule:
     def windows(self) -> Iterator[range]:
         """The indices in parts that are planned together, which here is all of them."""
         yield range(len(self))
+
+    def laps(self, draws: Ints) -> dict[int, Lap]:
+        """Sources that refit their rows are planned as a course, so no draw here needs its lap."""
+        return {}
 
     def notices(self) -> dict[str, str]:
         return self.planner.notices()

@@ -18,9 +18,14 @@ STATED_LENGTHS = tuple(1 << power for power in range(9, 19))
 """The lengths for which a pack states how many rows each block has."""
 
 
+def block_counts(tokens: Ints) -> Ints:
+    """The blocks of files of so many tokens. The last of several has from half a `BLOCK` to one and a half."""
+    return np.maximum((tokens + BLOCK // 2) // BLOCK, 1)
+
+
 def block_starts(tokens: int) -> Ints:
-    """Where the blocks of one file start. Its last has from half a `BLOCK` to one and a half, unless it is alone."""
-    return np.arange(max((tokens + BLOCK // 2) // BLOCK, 1), dtype=np.int64) * BLOCK
+    """Where the blocks of one file start."""
+    return np.arange(block_counts(np.array(tokens)), dtype=np.int64) * BLOCK
 
 
 def rows_of_documents(sizes: Ints, length: int) -> int:

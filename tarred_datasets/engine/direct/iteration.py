@@ -54,7 +54,7 @@ class Pass(Iterator[Any]):
         assert self._epoch is not None
         while self._taken < len(self._steps):
             step = self._steps[self._taken]
-            task = Task([self._draws.item(step)], self._planner.setup.seed, self._epoch, step, self._salt)
+            task = _task(self._sources, self._planner, self._draws.item(step), self._epoch, step, self._salt)
             # A rank with no other to keep in step with needs no stand-in for a failed sample.
             samples, report = self._reader.samples(task, substitute=self._world_size > 1)
             self._progress.admit(report, self._sources)
@@ -121,12 +121,17 @@ def endless(sources: Sources, planner: Planner, progress: Progress, rank: int, s
                 return
             with _prefetching(sources, draws, worker if split else 0) as advance:
                 for step in steps:
-                    task = Task([draws.item(step)], planner.setup.seed, lap, step, salt)
+                    task = _task(sources, planner, draws.item(step), lap, step, salt)
                     samples, report = reader.samples(task, substitute=True)
                     progress.admit(report, sources)
                     advance(step)
                     yield samples[0]
             progress.forget_errors()
+
+
+def _task(sources: Sources, planner: Planner, draw: int, epoch: int, step: int, salt: int) -> Task:
+    setup = planner.setup
+    return Task([draw], setup.seed, epoch, step, salt, sources.laps_in_epoch(draw, setup.order_seed, epoch))
 
 
 def _salt_and_stream(planner: Planner, rank: int) -> tuple[int, int]:

@@ -304,7 +304,7 @@ class Loader:
     def _read(self, schedule: Steps, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
         steps = map(schedule.__getitem__, range(len(schedule)))
         tasks = (
-            Task(draws.tolist(), schedule.setup.seed, schedule.sample_epoch, step, schedule.salt)
+            Task(draws.tolist(), schedule.setup.seed, schedule.sample_epoch, step, schedule.salt, schedule.laps(draws))
             for step, draws in steps
         )
         results: Generator[tuple[Any, Report], None, None]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tarred_datasets.engine.timeline.base import Steps
 from tarred_datasets.errors import ShardError
 from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.deal import REPEAT
+from tarred_datasets.plan.laps import UNSHUFFLED, Lap
 from tarred_datasets.plan.schedule import gathered
 from tarred_datasets.storage.files import File, OpenFiles
 
@@ -57,21 +59,38 @@ class Plan:
         """The size of the members that the pass reads from, each counted once. Finding it indexes their shards."""
         sizes: dict[tuple[File, int], int] = {}
         with OpenFiles() as files:
-            for draw in (row for own in self._windows() for row in np.unique(own.draws % self._sources.rows).tolist()):
-                try:
-                    sizes |= {(member.file, member.start): member.size for member in self._sources.members(draw, files)}
-                except ShardError:
-                    if not self._sources.resolve(draw)[1].skip_errors:
-                        raise
+            for draws in (np.unique(own.draws % self._sources.rows) for own in self._windows()):
+                for part in self._sources.by_shard(draws):
+                    tolerated = (ShardError,) if self._sources.resolve(draws.item(part[0]))[1].skip_errors else ()
+                    for members in self._sources.members_in_shard(draws[part].tolist(), files, tolerated):
+                        sizes |= {(member.file, member.start): member.size for member in members}
         return sum(sizes.values())
 
     def keys(self, step: int) -> list[str]:
         """The keys of a step's samples, counted from 0, in the order of the batch's rows."""
-        return list(map(self._sources.key, self._draws(step)))
+        return [self._sources.key(draw, lap) for draw, lap in self._draws(step)]
 
     def file_ids(self, step: int) -> list[str]:
         """The same samples by their file IDs."""
-        return list(map(self._sources.file_id, self._draws(step)))
+        return [self._sources.file_id(draw) for draw, _ in self._draws(step)]
+
+    def documents(self, step: int, tokenizer: Any = None) -> list[dict[str, Any]]:
+        """What a step of a `TokenDataset` holds: a dict for each document, or for the part of it that a row has.
+
+        `row` and `position` place it in the batch, and `key` is that row's. `source` names its file and member,
+        `number` its place there, and `id` its stored ID, or None. `tokens` start at its token number `offset`. With a
+        tokenizer, ours or one from transformers, there is also their `text`.
+        """
+        found = []
+        with OpenFiles() as files:
+            for number, (draw, lap) in enumerate(self._draws(step)):
+                _, source, row = self._sources.resolve(draw)
+                place = {"row": number, "key": self._sources.key(draw, lap)}
+                found += [place | document for document in source.dataset.rows.documents(row, lap, files)]
+        if tokenizer is None:
+            return found
+        decode = tokenizer.ids_to_text if hasattr(tokenizer, "ids_to_text") else tokenizer.decode
+        return [document | {"text": decode(document["tokens"])} for document in found]
 
     @cached_property
     def _counts(self) -> tuple[int, int]:
@@ -84,7 +103,9 @@ class Plan:
     def _windows(self) -> Iterator[Batches]:
         return (gathered(map(self._schedule.__getitem__, indices)) for indices in self._schedule.windows())
 
-    def _draws(self, step: int) -> list[int]:
+    def _draws(self, step: int) -> list[tuple[int, Lap]]:
         if not -self.steps <= step < self.steps:
             raise ValueError(f"step must be below {self.steps}, got {step}")
-        return list(self._schedule[step % self.steps][1].tolist())
+        draws = self._schedule[step % self.steps][1]
+        laps = self._schedule.laps(draws)
+        return [(draw, laps.get(draw, UNSHUFFLED)) for draw in draws.tolist()]

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
 from tarred_datasets.engine.reading.sources import Sources
 from tarred_datasets.errors import TarredError
 from tarred_datasets.plan.hashing import Ints
@@ -202,9 +200,7 @@ class Prefetcher:
     def _members(self, visit: _Visit) -> Iterator[list[Member]]:
         """Those of each row that can be found."""
         with OpenFiles(remember_losses=True) as files:
-            for draw in visit.draws.tolist():
-                with contextlib.suppress(TarredError):
-                    yield list(self._sources.members(draw, files))
+            yield from map(list, self._sources.members_in_shard(visit.draws.tolist(), files, (TarredError,)))
 
 
 @contextlib.contextmanager
@@ -220,9 +216,7 @@ def prefetching(sources: Sources, windows: Iterable[Ints]) -> Iterator[Callable[
 
 def _visits(sources: Sources, draws: Ints, start: int) -> list[_Visit]:
     """In the order of their first draws. `start` is the place of these draws in the pass."""
-    shards = sources.shard_numbers(draws)
-    order = np.argsort(shards, kind="stable")
-    parts = np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
+    shards, parts = sources.shard_numbers(draws), sources.by_shard(draws)
     return sorted(
         (_Visit(int(shards[part[0]]), draws[part], start + int(part[0]), start + int(part[-1])) for part in parts),
         key=lambda visit: visit.first,

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from tarred_datasets.engine.reading.stats import Report, Skipped
 from tarred_datasets.errors import DecodeError, ManifestError, ShardChanged, ShardError
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Use, derive
+from tarred_datasets.plan.laps import UNSHUFFLED, Lap
 from tarred_datasets.storage.files import OpenFiles
 
 DATA_FAULTS = (ShardError, DecodeError, ManifestError)
@@ -26,13 +27,14 @@ _SUBSTITUTE_TRIES = 1000  # Where so many scattered rows fail, nearly all do, an
 
 
 class Task(NamedTuple):
-    """One batch to read. `salt` tells apart the ranks under `replicate`."""
+    """One batch to read. `salt` tells apart the ranks under `replicate`. `laps` has the draws that need one."""
 
     draws: list[int]
     seed: int
     epoch: int
     step: int
     salt: int
+    laps: Mapping[int, Lap] = {}
 
 
 def stray_stop(activity: str) -> RuntimeError:
@@ -124,7 +126,8 @@ class Reader:
         dataset, rows = source.dataset, source.dataset.rows
         members = rows.members(row, self._files)
         origin = (task.seed, task.epoch, task.salt, Use.SAMPLE, number, row, draw // self._sources.rows)
-        context = Context(task.epoch, task.step, origin, report.notices, source.name, rows, row, members)
+        lap = task.laps.get(draw, UNSHUFFLED)
+        context = Context(task.epoch, task.step, origin, report.notices, source.name, rows, row, members, lap)
         try:
             sample = dataset.load(row, rows.main(members), context)
             if source.transform is not None:
@@ -132,7 +135,7 @@ class Reader:
                     return source.transform(dataset.finish(sample), context)
             return dataset.finish(sample) if finish else sample
         except StopIteration as error:
-            raise stray_stop(f"loading {self._sources.key(draw)}") from error
+            raise stray_stop(f"loading {context.key}") from error
 
     def _collate(self, samples: Sequence[Any], task: Task, allocate: Allocate, report: Report) -> Any:
         try:

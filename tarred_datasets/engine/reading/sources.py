@@ -1,10 +1,11 @@
 """The datasets that one pass reads from, and what a draw means among them."""
 
 import bisect
+import contextlib
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -17,6 +18,7 @@ from tarred_datasets.engine.reading.stats import Report
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.traits import Traits
 from tarred_datasets.plan.hashing import Floats, Ints
+from tarred_datasets.plan.laps import UNSHUFFLED, Lap
 from tarred_datasets.plan.limits import SOURCE_NUMBER
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.storage.fetch.space import Space
@@ -57,6 +59,10 @@ class Source(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.dataset.rows if self.chosen is None else self.chosen)
+
+    @property
+    def refits(self) -> bool:
+        return self.dataset.engine_traits.refit_length is not None
 
     def shards(self) -> Shards:
         return Shards(self.dataset.rows.shard_bounds).subset(self.chosen)
@@ -110,9 +116,9 @@ class Sources:
         _, source, row = self.resolve(draw)
         return source.dataset.rows.file_id(row)
 
-    def key(self, draw: int) -> str:
+    def key(self, draw: int, lap: Lap = UNSHUFFLED) -> str:
         _, source, row = self.resolve(draw)
-        return key_in(source.name, source.dataset.rows.sample_key(row))
+        return key_in(source.name, lap.key(source.dataset.rows.sample_key(row)))
 
     def find(self, key: str) -> int | None:
         """The draw of the sample with this key; or else of the first with this file ID."""
@@ -126,6 +132,28 @@ class Sources:
         _, source, row = self.resolve(draw)
         return source.dataset.rows.members(row, files).values()
 
+    def members_in_shard(
+        self, draws: Sequence[int], files: OpenFiles, tolerated: tuple[type[Exception], ...]
+    ) -> Iterator[Iterable[Member]]:
+        """The members of draws of one shard, draw by draw; or all at once, where its rows cannot be told apart.
+
+        What cannot be found for a `tolerated` error is left out.
+        """
+        _, source, row = self.resolve(draws[0])
+        rows = source.dataset.rows
+        with contextlib.suppress(*tolerated):
+            if (extent := rows.extent(rows.locate(row)[0], files)) is not None:
+                yield extent
+                return
+        for draw in draws:
+            with contextlib.suppress(*tolerated):
+                yield self.members(draw, files)
+
+    def laps_in_epoch(self, draw: int, seed: int | None, epoch: int) -> dict[int, Lap]:
+        """For direct iteration. An epoch of a Mix may take part of a lap, so there the seed alone decides the rows."""
+        source = self.resolve(draw)[1]
+        return {draw: Lap.of(seed, epoch if source.name is None else 0)} if source.refits else {}
+
     def shard_numbers(self, draws: Ints) -> Ints:
         """A number for each draw's shard, distinct over all sources."""
         places, numbers, first = draws % self.rows, np.empty(len(draws), np.int64), 0
@@ -136,6 +164,12 @@ class Sources:
             numbers[own] = first + np.searchsorted(bounds, rows, side="right")
             first += len(bounds)
         return numbers
+
+    def by_shard(self, draws: Ints) -> list[Ints]:
+        """The places among the draws of each shard's own, in order."""
+        shards = self.shard_numbers(draws)
+        order = np.argsort(shards, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
 
     def cost(self, name: str) -> Floats:
         if name == SOURCE_NUMBER:

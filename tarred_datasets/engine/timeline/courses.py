@@ -135,6 +135,7 @@ class Courses:
             makeup.by_summaries,
             journey.steps,
             course=self._underway(mark, seat),
+            length=makeup.dataset.engine_traits.refit_length,
         )
         return State(steps.epoch, [], journey.surveyor.planner, data, costs, places=places)
 

@@ -51,7 +51,7 @@ class Makeup:
         sampled = population if isinstance(population, Sampled) else None
         each = enumerate(zip(names, self.sources.starts, self.sources.sources, strict=True))
         named = {
-            name: Corpus(name, number, start, source.shards(), sampled, alone=self.mix is None)
+            name: Corpus(name, number, start, source.shards(), sampled, alone=self.mix is None, refits=source.refits)
             for number, (name, start, source) in each
         }
         return Corpora(named, self.costs)

@@ -14,8 +14,10 @@ from tarred_datasets.engine.timeline.matching import matched
 from tarred_datasets.errors import StateError
 from tarred_datasets.plan.course import changes, sizes
 from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.course.relength import at_other_length
 from tarred_datasets.plan.course.stored import Places
 from tarred_datasets.plan.course.surveyor import Surveyor
+from tarred_datasets.plan.laps import Lap
 from tarred_datasets.plan.schedule import Seat
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State
@@ -29,7 +31,8 @@ def new_timeline(dataset: Dataset, sources: Sources, setup: Setup, steps: int | 
     is_large = sources.rows >= sizes.LARGE
     # Where each rank has all rows, or shards are drawn, or sources are read one by one, only whole epochs are planned.
     is_shared_out = is_large and not (setup.replicate or whole.is_sampled or setup.source_order)
-    if not (is_shared_out or steps or whole.recipe.changes or _needs_laps_in_order(whole, setup)):
+    refits = dataset.engine_traits.refit_length is not None  # Only a course knows which lap a draw is of.
+    if not (is_shared_out or steps or refits or whole.recipe.changes or _needs_laps_in_order(whole, setup)):
         return Epochs(whole, newest_planner())
     makeup = Makeup(dataset, sources, by_summaries=True) if is_large else whole
     return Courses.starting(Journey.new(makeup, newest_planner(), steps, setup))
@@ -50,7 +53,37 @@ def _needs_laps_in_order(makeup: Makeup, setup: Setup) -> bool:
 
 
 def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
-    makeup, places = current.makeup, state.places
+    makeup, old_length = current.makeup, state.places and state.places.length
+    if old_length and makeup.dataset.engine_traits.refit_length not in (None, old_length):
+        return _other_length(makeup, old_length, state, seat, steps, strict)
+    return _same_length(makeup, state, seat, steps, strict)
+
+
+def _other_length(makeup: Makeup, length: int, state: State, seat: Seat, steps: int | None, strict: bool) -> Courses:
+    """The state is first taken up at its own `length`, which settles any other change."""
+    earlier = makeup.dataset._at_length(length)
+    old = _same_length(Makeup(earlier, earlier._sources(), by_summaries=False), state, seat, steps, strict)
+    assert isinstance(old, Courses)
+    now = old.now
+    if seat.setup.replicate and now.scrap is not None:
+        if strict:
+            raise StateError(
+                f'The state was saved at length {length} under shard_strategy="replicate", where each rank has read '
+                "other rows. Restore that length, or pass strict=False to pass over the rest of what was begun."
+            )
+        now = replace(now, scrap=None)
+    corpora, leaves = makeup.corpora(old.journey.names), makeup.leaves
+
+    def rows_left(source: int, shard: int, lap: Lap) -> int:
+        return leaves[source].rows.count_in(shard, lap)
+
+    start = at_other_length(now, length, old.journey.surveyor, corpora, rows_left)
+    journey = Journey(makeup, Surveyor(corpora, old.journey.surveyor.planner), steps, old.journey.retired, start)
+    return replace(Courses.starting(journey), target=old.target)
+
+
+def _same_length(makeup: Makeup, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
+    places = state.places
     if (by_summaries := bool(places and places.by_summaries)) != makeup.by_summaries:
         makeup = Makeup(makeup.dataset, makeup.sources, by_summaries)
     difference = _difference(makeup, state, seat.setup, steps)
@@ -158,7 +191,7 @@ def _changed_mix(makeup: Makeup, state: State, places: Places, seat: Seat, steps
             "The windows that were begun cannot be replayed without the data that has changed or gone, so the rest of "
             "them is passed over until the next lap. To lose nothing, keep a source with a weight of 0 for one more "
             "window.",
-            stacklevel=4,
+            stacklevel=5,
         )
     now = changes.with_fresh_places(now, {*found.other_samples, *(set(found.names) - places.records.keys())})
     start = changes.under_recipe(now, places.size, makeup.recipe, found.names)

@@ -41,13 +41,24 @@ def with_seed(position: Position, seed: int | None, corpora: Corpora) -> Positio
         name in sizes and len(place.edges) == 1 and not place.first % sizes[name]
         for name, place in position.places.items()
     )
-    return replace(position, seed=seed) if is_between_laps else position
+    has_rows_of_old_seed = corpora.refit and (position.scrap is not None or position.rests)
+    return replace(position, seed=seed) if is_between_laps and not has_rows_of_old_seed else position
+
+
+def without_spent_rests(position: Position, corpora: Corpora) -> Position:
+    """For a position without a scrap. Rests of laps that are over are forgotten."""
+    rests = dict(position.rests)
+    for name in rests.keys() & corpora.named.keys():
+        first_lap = position.places[name].first // corpora.named[name].lap_size
+        rests[name] = {(lap, shard): own for (lap, shard), own in rests[name].items() if lap >= first_lap}
+    return replace(position, rests={name: own for name, own in rests.items() if own})
 
 
 def with_fresh_places(position: Position, names: set[str]) -> Position:
     """These sources start from their first lap."""
     surplus = {name: count for name, count in position.surplus.items() if name not in names}
-    return replace(position, places={**position.places, **dict.fromkeys(names, Place())}, surplus=surplus)
+    rests = {name: own for name, own in position.rests.items() if name not in names}
+    return replace(position, places={**position.places, **dict.fromkeys(names, Place())}, surplus=surplus, rests=rests)
 
 
 def under_recipe(position: Position, old_size: int, recipe: Recipe, names: list[str]) -> Position:

@@ -1,5 +1,6 @@
 """What a course knows of its sources."""
 
+import bisect
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Corpus:
     """One source. `name` is what states know it by, and `first_row` is in the numbering of all sources.
 
     A lap has each of the rows once, or with `sampled`, what that draws for an epoch. Only a source that is `alone` has
-    a new order in every lap.
+    a new order in every lap. One that `refits` has other rows in every lap, which the seed decides.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Corpus:
     shards: Shards
     sampled: Sampled | None
     alone: bool
+    refits: bool = False
 
     @property
     def lap_size(self) -> int:
@@ -112,12 +114,27 @@ class Corpora:
         """As against a Mix, even of one."""
         return any(corpus.alone for corpus in self.named.values())
 
+    @cached_property
+    def refit(self) -> bool:
+        """Whether any of them does."""
+        return any(corpus.refits for corpus in self.named.values())
+
+    def holding(self, row: int) -> Corpus:
+        return self._listed[bisect.bisect_right(self._first_rows, row) - 1]
+
     def numbers_of(self, draws: Ints) -> Ints:
         """The number of each draw's source."""
-        first_rows = [corpus.first_row for corpus in self.named.values()]
-        return np.searchsorted(first_rows, draws % self.rows, side="right") - 1
+        return np.searchsorted(self._first_rows, draws % self.rows, side="right") - 1
 
     def count_shards(self, draws: Ints) -> int:
         """About how many shards the draws are from. It is exact unless a subset has put its rows in another order."""
         starts = np.concatenate([corpus.first_row + corpus.shards.bounds[:-1] for corpus in self.named.values()])
         return len(distinct(np.searchsorted(starts, draws % self.rows, side="right")))
+
+    @cached_property
+    def _listed(self) -> list[Corpus]:
+        return list(self.named.values())
+
+    @cached_property
+    def _first_rows(self) -> list[int]:
+        return [corpus.first_row for corpus in self._listed]

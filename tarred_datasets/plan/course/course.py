@@ -9,6 +9,7 @@ from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.bounds import length_bounds, most_window_steps
+from tarred_datasets.plan.course.changes import without_spent_rests
 from tarred_datasets.plan.course.cuts import Portions
 from tarred_datasets.plan.course.drafting import Draft, Replica, draws_begun, draws_per_step
 from tarred_datasets.plan.course.places import Place
@@ -103,6 +104,7 @@ class Course:
         end = route.position_after(route.steps * self.setup.streams)
         if self._is_alone and not self.by_steps:
             return self.epoch_start(end, end.epoch + 1)
+        end = without_spent_rests(end, self.surveyor.corpora)
         return replace(end, epoch=end.epoch + 1, step=end.step if self.by_steps else 0, due=None)
 
     def route(self, origin: Position, salt: int) -> Route:

@@ -11,7 +11,9 @@ from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.route import Route, surplus_of
 from tarred_datasets.plan.course.surveyor import LegPlan
+from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Ints
+from tarred_datasets.plan.laps import Lap, Rest
 from tarred_datasets.plan.schedule import Seat
 
 # Reading is ahead of training, and fetching ahead of that, by less than one of either.
@@ -61,6 +63,20 @@ class Itinerary:
             stop = min(steps.stop * turns - self.first, len(self))
             yield range(start, stop)
             start = stop
+
+    def laps(self, draws: Ints) -> dict[int, Lap]:
+        """The lap of each draw whose source refits its rows. A repeat may as well be of the first lap."""
+        corpora, start, laps = self.course.surveyor.corpora, self._origins[0], dict[int, Lap]()
+        for draw in draws.tolist() if corpora.refit else ():
+            number, row = divmod(draw, corpora.rows)
+            if not (corpus := corpora.holding(row)).refits:
+                continue
+            rests: tuple[Rest, ...] = ()
+            if corpus.name in start.rests:
+                shard = int(corpus.shard_of(row - corpus.first_row))
+                rests = start.rests[corpus.name].get((number, shard), ())
+            laps[draw] = Lap.of(start.seed, number if number < REPEAT else 0, rests)
+        return laps
 
     @property
     def drops(self) -> int:

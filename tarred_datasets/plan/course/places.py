@@ -44,6 +44,18 @@ class Place:
     def unused_before(self, spot: int) -> int:
         return count_of(np.minimum(np.append(self.edges, max(spot, self.frontier)), spot))
 
+    def unused_before_each(self, spots: Ints) -> Ints:
+        starts = self.edges[::2]
+        sizes = np.append(self.edges[1::2] - starts[:-1], np.iinfo(np.int64).max)
+        before = np.concatenate([[0], np.cumsum(sizes[:-1])])
+        number = np.maximum(np.searchsorted(starts, spots, side="right") - 1, 0)
+        unused: Ints = before[number] + np.clip(spots - starts[number], 0, sizes[number])
+        return unused
+
+    def between(self, start: int, stop: int) -> Ints:
+        """The unused spots from `start` to before `stop`."""
+        return np.clip(np.append(self.edges, max(stop, self.frontier)), start, stop)
+
     def next(self, count: int) -> Ints:
         """The first `count` unused spots."""
         return part_of(np.append(self.edges, self.frontier + count), 0, count)

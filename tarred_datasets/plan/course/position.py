@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tarred_datasets import arguments
 from tarred_datasets.plan.course.leg import Scrap
 from tarred_datasets.plan.course.places import Place, count_of, edges_from_json, edges_to_json
 from tarred_datasets.plan.hashing import Ints
+from tarred_datasets.plan.laps import Rest
 from tarred_datasets.plan.setup import Setup
+
+Rests: TypeAlias = Mapping[tuple[int, int], tuple[Rest, ...]]
+"""What earlier lengths left of a source's begun shards, by lap and shard."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,7 @@ class Position:
     The draws of `scrap` count as used there, and come first. `due` has the draws that the epoch has still to take after
     those, or is None at an epoch's start. `surplus` is what each source has delivered beyond its used spots: repeats
     less drops. In a run by steps, `step` counts from the run's start and `epoch` only tells its routes apart.
+    `rests` has the sources whose rows had another length earlier in a lap that is not over. `Places` stores them.
     """
 
     seed: int | None
@@ -27,6 +32,7 @@ class Position:
     due: Mapping[str, int] | None = None
     scrap: Scrap | None = None
     surplus: Mapping[str, int] = field(default_factory=dict)
+    rests: Mapping[str, Rests] = field(default_factory=dict)
 
     @property
     def starts_epoch(self) -> bool:

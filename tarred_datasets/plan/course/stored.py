@@ -3,11 +3,13 @@
 import json
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tarred_datasets import arguments
 from tarred_datasets.plan.course.itinerary import Mark
-from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.course.position import Position, Rests
+from tarred_datasets.plan.laps import Rest
 from tarred_datasets.plan.schedule import Seat
 from tarred_datasets.plan.setup import Setup, setup_changes, setup_from
 
@@ -43,6 +45,7 @@ class Places(NamedTuple):
 
     `now` is exact unless `is_rounded_up` to the end of its epoch. `rows` are the present sources', `size` is an
     epoch's, and `steps` a pass's in a run by steps. `by_summaries` says how the state's own digests were taken.
+    `length` is that of the rows, where sources refit them.
     """
 
     records: Mapping[str, Record]
@@ -55,6 +58,7 @@ class Places(NamedTuple):
     steps: int | None = None
     is_rounded_up: bool = False
     course: Underway | None = None
+    length: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         names = list(self.records)
@@ -69,6 +73,8 @@ class Places(NamedTuple):
             "steps": self.steps,
             "rounded": self.is_rounded_up,
             "course": self.course and _course_to_json(self.course, names),
+            "length": self.length,
+            "rests": _rests_to_json(self.now.rests),
         }
         stored = {key: value for key, value in stored.items() if value}
         # Its numbers only mean something together, and one that is wrong would lose samples in silence.
@@ -81,7 +87,7 @@ class Places(NamedTuple):
             for name, rows, columns, costs, unit in stored["sources"]
         }
         names = list(records)
-        now = Position.from_json(stored["now"], names)
+        now = replace(Position.from_json(stored["now"], names), rests=_rests_from_json(stored.get("rests", ())))
         course = _course_from_json(stored["course"], names, now) if "course" in stored else None
         places = cls(
             records,
@@ -94,6 +100,7 @@ class Places(NamedTuple):
             arguments.whole("steps", stored["steps"], 1) if "steps" in stored else None,
             "rounded" in stored,
             course,
+            arguments.whole("length", stored["length"], 1) if "length" in stored else None,
         )
         if places.to_json()["check"] != stored["check"]:
             raise ValueError("its places have been changed")
@@ -109,6 +116,20 @@ def _course_to_json(course: Underway, names: Sequence[str]) -> list[Any]:
 
 def _course_from_json(stored: Any, names: Sequence[str], now: Position) -> Underway:
     origin, delivered, setup, ranks, length = stored
-    mark = Mark(Position.from_json(origin, names) if origin else now, arguments.whole("a count of batches", delivered))
+    start = replace(Position.from_json(origin, names), rests=now.rests) if origin else now
+    mark = Mark(start, arguments.whole("a count of batches", delivered))
     checked_length = None if length is None else arguments.whole("length", length)
     return Underway(mark, setup_from(setup), arguments.whole("ranks", ranks), checked_length)
+
+
+def _rests_to_json(rests: Mapping[str, Rests]) -> list[Any]:
+    return [
+        [name, lap, shard, list(map(list, chain))] for name, own in rests.items() for (lap, shard), chain in own.items()
+    ]
+
+
+def _rests_from_json(stored: Any) -> dict[str, Rests]:
+    rests: dict[str, dict[tuple[int, int], tuple[Rest, ...]]] = {}
+    for name, lap, shard, chain in stored:
+        rests.setdefault(str(name), {})[int(lap), int(shard)] = tuple(Rest(int(own), str(rows)) for own, rows in chain)
+    return dict(rests)

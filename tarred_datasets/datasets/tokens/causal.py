@@ -1,0 +1,138 @@
+"""Token files of any format as rows for a causal language model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, Self, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from tarred_datasets import arguments
+from tarred_datasets.catalogs.tokens.rows import TokenRows
+from tarred_datasets.catalogs.tokens.stream import TokenStream
+from tarred_datasets.datasets.base import TarredDataset
+from tarred_datasets.datasets.tokens.causal_batches import TokenRow, batch_of, batch_of_finished, flash_attention_keys
+from tarred_datasets.engine.catalog_dataset import Options
+from tarred_datasets.engine.collation.padding import Allocate
+from tarred_datasets.engine.context import Context
+from tarred_datasets.engine.costs import Cost, ShardCost
+from tarred_datasets.engine.traits import Traits
+from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
+from tarred_datasets.plan.token_rows import Packing
+from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.patterns import Paths
+
+MOST_LENGTH = 1 << 26
+
+_COSTS = (Cost.TOKENS, Cost.LENGTH)
+
+
+class TokenDataset(TarredDataset):
+    """A sample is a dict of `input_ids`, `position_ids` and `labels`, each of `length` tokens. A batch is one too.
+
+    `data` is a folder or patterns of token files, which are read where they lie. Labels are as transformers takes
+    them: not shifted, and -100 on padding, on masked turns and on the first token of each packed document.
+
+    With `packing="concat"`, rows run across documents. With "documents", whole documents are fitted into rows, and
+    positions restart in each; one that is longer than a row is cut, or with `overlong="drop"` left out and counted.
+    Either way an epoch has each token once, in rows that differ by epoch and seed. It shuffles by default.
+
+    `field` is the key of the tokens in a pickled dict, `dtype` the type of raw files, and `eos_id` what ends a document
+    where nothing else says. `cu_seqlens` adds the keys that flash attention takes to each batch.
+
+        web = td.TokenDataset("tokens/shard_{0..99}.tar", 4096, packing="documents")
+        for batch in td.Loader(web, batch_size=8):
+            loss = model(**batch, use_cache=False).loss
+    """
+
+    rows: TokenRows
+
+    def __init__(
+        self,
+        data: Paths,
+        length: int,
+        *,
+        packing: Literal["concat", "documents"] = "concat",
+        field: str | None = None,
+        dtype: DTypeLike | None = None,
+        eos_id: int | None = None,
+        pad_id: int = 0,
+        overlong: Literal["cut", "drop"] = "cut",
+        cu_seqlens: bool = False,
+        trust_pickle: bool = False,
+        shuffle_n: int = 1,
+        shard_strategy: str = "scatter",
+        global_rank: int = 0,
+        world_size: int = 0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
+        if arguments.whole("length", length, 1) > MOST_LENGTH:
+            raise ValueError(f"length must be at most {MOST_LENGTH:,} tokens, got {length:,}")
+        whole_documents = arguments.one_of("packing", packing, ("concat", "documents")) == "documents"
+        drop = arguments.one_of("overlong", overlong, ("cut", "drop")) == "drop"
+        if drop and not whole_documents:
+            raise ValueError('overlong="drop" leaves out documents that fit no row, so it needs packing="documents"')
+        self.pad_id = arguments.whole("pad_id", pad_id)
+        self.cu_seqlens = bool(cu_seqlens)
+        strict = self.on_error == "raise"
+        stream = TokenStream(
+            data, self._storage, strict=strict, field=field, dtype=dtype, eos_id=eos_id, trust_pickle=trust_pickle
+        )
+        self._arrange(stream, Packing(int(length), whole_documents, drop))
+
+    @property
+    def length(self) -> int:
+        return self.rows.packing.length
+
+    def cost(self, name: str) -> Floats:
+        if name in _COSTS:
+            return np.broadcast_to(np.float64(self.length), len(self.rows))
+        return super().cost(name)
+
+    def load(self, row: int, member: Member, context: Context) -> TokenRow:
+        files = member.files
+        block, starts, stops = self.rows.pieces(row, context._lap, files)
+        pieces, masks = [], []
+        for start, stop in zip(starts, stops, strict=True):
+            pieces.append(block.read(start, stop, files))
+            masks.append(block.mask(start, stop, files))
+        return TokenRow(pieces, masks, self.rows.packing.whole_documents, self.pad_id)
+
+    def finish(self, sample: Any) -> Any:
+        if not isinstance(sample, TokenRow):
+            return sample
+        return {name: rows[0] for name, rows in batch_of([sample], self._positions, np.empty).items()}
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:
+        batch: dict[str, Any]
+        if all(type(sample) is TokenRow for sample in samples):
+            batch = batch_of(samples, self._positions, allocate)
+        else:
+            batch = batch_of_finished(list(map(self.finish, samples)), allocate)
+        return batch | flash_attention_keys(batch["position_ids"]) if self.cu_seqlens else batch
+
+    def _arrange(self, stream: TokenStream, packing: Packing) -> None:
+        self.rows = TokenRows(stream, packing)
+        self._positions = np.arange(packing.length)
+        self.engine_traits = Traits(
+            f"rows of {packing.length} tokens with cu_seqlens={self.cu_seqlens}",
+            stream.metadata and partial(stream.metadata.encodings, ["text"]),
+            refit_length=packing.length,
+        )
+
+    def _at_length(self, length: int) -> Self:
+        if self.engine_traits.refit_length is None:
+            return self
+        other = self._copy()
+        other._arrange(self.rows.stream, replace(self.rows.packing, length=length))
+        return other
+
+    def _cost_by_shard(self, name: str) -> ShardCost | None:
+        if name not in _COSTS or not self._has_cost(TokenDataset.cost):
+            return None
+        counts, cost = np.diff(self.rows.shard_bounds), float(self.length)
+        histogram = Histogram(tops_of(cells_of(np.array([cost]))), counts[:, None], cost * len(self.rows))
+        return ShardCost(histogram, lambda shard: np.full(counts[shard], cost))

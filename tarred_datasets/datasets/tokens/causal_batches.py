@@ -1,0 +1,78 @@
+"""Rows of tokens to the batch that a causal language model of transformers takes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tarred_datasets.datasets.tokens.documents import IGNORED
+from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field
+from tarred_datasets.engine.collation.padding import Allocate
+from tarred_datasets.engine.deferred import Array
+
+_NAMES = ("input_ids", "position_ids", "labels")
+
+
+@dataclass(slots=True)
+class TokenRow:
+    """A row as it was read. With `apart`, its pieces are documents. `masks` has the labels of each, unless all are."""
+
+    pieces: list[Array]
+    masks: list[Array | None]
+    apart: bool
+    pad_id: int
+
+
+def batch_of(rows: Sequence[TokenRow], positions: Array, allocate: Allocate) -> dict[str, torch.Tensor]:
+    """`positions` counts up to the length. Padding after documents is numbered as one more of them."""
+    length = len(positions)
+    fields = ids, position_ids, labels = [allocate((len(rows), length), np.int64) for _ in _NAMES]
+    flat_ids, flat_positions = ids.reshape(-1), position_ids.reshape(-1)
+    position_ids[:] = positions
+    ignored: list[int] = []
+    masked: list[tuple[slice, Array | bool]] = []
+    for number, row in enumerate(rows):
+        at, end = number * length, (number + 1) * length
+        for piece, mask in zip(row.pieces, row.masks, strict=True):
+            own = slice(at, at + len(piece))
+            flat_ids[own] = piece
+            if row.apart:
+                flat_positions[own] = positions[: len(piece)]
+                ignored.append(at)
+            if mask is not None:
+                masked.append((own, ~mask))
+            at = own.stop
+        if at < end:
+            flat_ids[at:end] = row.pad_id
+            masked.append((slice(at, end), True))
+            if row.apart:
+                flat_positions[at:end] = positions[: end - at]
+    labels[:] = ids
+    flat_labels = labels.reshape(-1)
+    if ignored:
+        flat_labels[ignored] = IGNORED
+    for own, where in masked:
+        np.copyto(flat_labels[own], IGNORED, where=where)
+    return dict(zip(_NAMES, map(torch.from_numpy, fields), strict=True))
+
+
+def batch_of_finished(samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:
+    """A transform may have added fields. Those of one shape are stacked, with no lengths that a model would refuse."""
+    if not all(isinstance(sample, Mapping) for sample in samples):
+        raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
+    batch: dict[str, Any] = {}
+    for name, values in by_field(samples).items():
+        own = collate_numeric_field(name, values, allocate, IGNORED if name == "labels" else 0)
+        are_alike = len({np.shape(value) for value in values}) == 1 if len(own) > 1 else True
+        batch |= {name: own[name]} if are_alike else own
+    return batch
+
+
+def flash_attention_keys(position_ids: torch.Tensor) -> dict[str, Any]:
+    """Where each document starts in the flattened batch, and the longest one's tokens."""
+    flat = position_ids.numpy().reshape(-1)
+    borders = np.append(np.flatnonzero(flat == 0), len(flat)).astype(np.int32)
+    starts, longest = torch.from_numpy(borders), int(np.diff(borders).max())
+    return {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": longest, "max_length_k": longest}
