@@ -42,11 +42,17 @@ def open_speech(dataset: str, manifest: str | None, tokenizer: str | None, **opt
 
     located = find_dataset(dataset, manifest, options["storage_options"])
     if located.metadata is not None:
-        raise click.UsageError(f"{dataset} holds text. Give the config that loads it.")
+        raise click.UsageError(f"{dataset} holds text. Give the config that loads it, or --length for token files.")
     files = located.paths, located.manifests
     if tokenizer is None:
         return TarredAudioToCharDataset(*files, None, 16000, parser="base", **options)
     return TarredAudioToBPEDataset(*files, SentencePieceTokenizer(tokenizer), 16000, **options)
+
+
+def open_tokens(dataset: str, **options: Any) -> "Dataset":
+    from tarred_datasets.datasets.tokens.causal import TokenDataset
+
+    return TokenDataset(dataset, **options)
 
 
 def open_config(

@@ -18,13 +18,13 @@ _BY_TYPE: list[tuple[Any, str]] = [
         "clean reverse_lang_direction multilingual shared_tokenizer use_lhotse use_bucketing perturb_speed rir_enabled "
         "multi_config use_multimodal_sampling concatenate_samples metadata_only lowpass_enabled compression_enabled "
         "clipping_enabled keep_excessive_supervisions bucketing_2d_strict_mode pretokenize force_finite "
-        "cuda_expandable_segments verify_checksums",
+        "cuda_expandable_segments verify_checksums cu_seqlens",
     ),
     (
         int,
         "batch_size batch_tokens order_ranks num_workers prefetch_factor max_errors sample_rate shuffle_n max_utts "
         "blank_index unk_index concat_sampling_seed tar_shuffle_n tokens_in_batch max_seq_length min_seq_length "
-        "num_samples batch_step slice_length cut_text_into_windows_tokens steps epoch_size",
+        "num_samples batch_step slice_length cut_text_into_windows_tokens steps epoch_size length eos_id pad_id",
     ),
     (
         float,
@@ -38,7 +38,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
         "kind on_error cache_dir multiprocessing_context shard_strategy tarred_shard_strategy parser delimiter "
         "bucketing_strategy concat_sampling_technique dataset_type text_field lang_field truncate_offset_type keep "
         "prompt_format type dir model_path vocab_path library tokenizer_name tokenizer_model model_name _target_ "
-        "by source_name",
+        "by source_name packing field dtype overlong",
     ),
     (
         _Paths,
@@ -55,7 +55,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
     (int | Literal["trng", "randomized"], "seed"),
     (int | Word | list[int], "channel_selector"),  # A word is "average", or a key of the manifest.
     (float | Word, "cache_size"),
-    (_Paths | dict[str, Any], "noise_path"),
+    (_Paths | dict[str, Any], "noise_path data"),
     (str | list[Any], "input_cfg"),  # Each source is read as a section of its own, by this table.
     (dict[str, Any], "augmentor tags"),  # The options of a perturbation are typed by its class.
     # As written: the label "1" is not the label 1, and only a file system knows the types of its options.

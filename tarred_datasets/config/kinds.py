@@ -9,6 +9,8 @@ _KIND_BY_CLASS_WORD = {"Speaker": "speaker", "Classification": "classification",
 def kind_of(request: Request) -> str:
     if stated := request.section.get("kind"):
         return str(stated)
+    if {"data", "length"} <= set(request.section.keys):
+        return "tokens"
     classes = _class_names(request.model)
     if task := _unsupported_task(request, classes):
         raise request.section.error(

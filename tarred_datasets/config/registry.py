@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from tarred_datasets import arguments, plugins
-from tarred_datasets.config import lhotse, plugin_sections, speech_sections, text_sections
+from tarred_datasets.config import lhotse, plugin_sections, speech_sections, text_sections, token_sections
 from tarred_datasets.config.request import Request
 from tarred_datasets.engine.loader.loader import Loader
 
@@ -33,6 +33,7 @@ BUILT_IN: Mapping[str, Builder] = {
     "translation": text_sections.build,
     "sentence": text_sections.build,
     "l2r": text_sections.build,
+    "tokens": token_sections.build,
 }
 
 

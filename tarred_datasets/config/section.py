@@ -66,6 +66,10 @@ class Section:
         value = self.typed(key, self._lookup(key, whole=True))
         return default if value is None else value
 
+    def as_written(self, key: str) -> Any:
+        """The resolved value of a key that is a name of the user's, and so says nothing of its type."""
+        return self._lookup(key, whole=True)
+
     def typed(self, key: str, value: Any) -> Any:
         """`value` as if this section had it under `key`."""
         try:

@@ -1,9 +1,11 @@
 import os
 import re
+import signal
+import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, peer, run
+from helpers import ROOT, peer, run, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -41,3 +43,22 @@ def test_held_out_loss_falls(name):
     needs_asterisk()
     losses = [float(loss) for loss in re.findall(r"held-out loss (\S+)", example(name, "--epochs", 4))]
     assert losses[-1] < 0.95 * losses[0]
+
+
+def test_a_killed_llama_goes_on_with_two_processes_and_its_mix_anneals(tmp_path):
+    peer("transformers")
+    needs_asterisk()
+    script = [ROOT / "examples/pretrain_llama.py", tmp_path, "--steps", 100]
+    with subprocess.Popen(list(map(str, [sys.executable, *script])), stdout=subprocess.PIPE, text=True) as first:
+        output = "".join(first.stdout.readline() for _ in range(3))
+        first.kill()
+        output += first.stdout.read()
+    assert first.returncode == -signal.SIGKILL
+    output += torchrun(2, *script).stdout
+    reports = re.findall(r"step (\d+)  loss (\S+)  tokens: en (\d+)  fr (\d+)", output)
+    steps, losses, english, french = (list(map(float, column)) for column in zip(*reports, strict=True))
+    assert steps == list(range(10, 101, 10))
+    assert [en + fr for en, fr in zip(english, french, strict=True)] == [step * 8 * 128 for step in steps]
+    assert french[6] / (70 * 8 * 128) == pytest.approx(0.1, abs=0.01)
+    assert (french[9] - french[6]) / (30 * 8 * 128) == pytest.approx(0.7, abs=0.02)
+    assert losses[-1] < 0.8 * losses[0]
