@@ -260,7 +260,7 @@ def test_wrong_arguments_and_too_many_rows_are_refused(tmp_path, data):
     ]:
         with pytest.raises(ValueError, match=message):
             td.TokenDataset(data, **{"length": 8} | options)
-    with pytest.raises(td.TarredError, match="All 1 documents of .*one.pkl .* over 2 tokens"):
+    with pytest.raises(td.TarredError, match=r"All 1 documents of .*one.pkl .* over 2 tokens"):
         td.TokenDataset(loose(tmp_path, [1, 2, 3]), 2, packing="documents", overlong="drop")
     with open(tmp_path / "huge.bin", "wb") as file:
         file.write(np.arange(1000, dtype=np.uint16).tobytes())

@@ -1,7 +1,7 @@
 """A state of token rows, taken over to another length."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -35,6 +35,15 @@ def mix(folder, length, packing, **options):
     return td.Mix(
         {name: td.TokenDataset(folder / name, length, packing=packing) for name in ("web", "code")}, **options
     )
+
+
+def note_laps(cluster, steps, laps):
+    """Run so many steps, and add their tokens to the list of their source and lap."""
+    plans = [loader.plan() for loader in cluster.loaders]
+    for step, batches in enumerate(cluster.run(steps)):
+        keys = [key for plan in plans for key in plan.keys(step)]
+        for key, row in zip(keys, rows_in([batches]), strict=True):
+            laps[key.partition("/")[0], split_key(key)[1].number] += row
 
 
 @settings(max_examples=200)
@@ -102,16 +111,16 @@ def test_a_mix_finishes_its_epoch(folder, packing):
 @both_packings
 def test_a_run_by_steps_goes_on_under_new_weights_with_its_count_of_tokens(folder, packing):
     before = Cluster(mix(folder, 16, packing, weights=[1, 1], by="tokens"), 2, batch_size=4, steps=200)
-    seen = before.run(30)  # The second source is in its second lap.
+    laps = defaultdict(list)
+    note_laps(before, 30, laps)  # The second source is then in its second lap.
     longer = mix(folder, 64, packing, by="tokens", schedule={0: [3, 1]})
     after = Cluster(longer, 1, before.state(), batch_size=2, steps=200)
     assert after.loaders[0].steps_left == 170
     for name, own in after.loaders[0].consumed().items():
         assert own["tokens"] == pytest.approx(before.loaders[0].consumed()[name]["tokens"], rel=0.25)
-    uses = Counter(tokens_in(seen + after.run()))
-    for documents in (WEB, CODE):
-        counts = {uses[token] for token in all_of(documents)}
-        assert min(counts) >= 2 and max(counts) - min(counts) == 1
+    note_laps(after, None, laps)
+    for name, documents in (("web", WEB), ("code", CODE)):
+        assert sorted(laps[name, 0]) == sorted(laps[name, 1]) == all_of(documents)
 
 
 def test_documents_that_were_dropped_come_in_once_they_fit(folder):
