@@ -92,7 +92,7 @@ class Rows:
             members[name] = Member(files, file, shown, start, size, crc if self.verify_checksums else None)
         return members
 
-    def extent(self, shard: int, files: OpenFiles) -> list[Member] | None:
+    def shard_members(self, shard: int, files: OpenFiles) -> list[Member] | None:
         """The bytes that a shard's rows lie in, if `members` cannot tell them since each lap has other rows."""
         return None
 

@@ -25,7 +25,7 @@ def block_counts(tokens: Ints) -> Ints:
 
 def block_starts(tokens: int) -> Ints:
     """Where the blocks of one file start."""
-    return np.arange(block_counts(np.array(tokens)), dtype=np.int64) * BLOCK
+    return np.arange(int(block_counts(np.array(tokens))), dtype=np.int64) * BLOCK
 
 
 def rows_of_documents(sizes: Ints, length: int) -> int:

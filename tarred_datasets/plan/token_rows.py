@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.fitting import fit
@@ -23,7 +24,7 @@ class Ranges(NamedTuple):
     def sizes(self) -> Ints:
         return self.stops - self.starts
 
-    def chosen(self, which: Ints) -> "Ranges":
+    def chosen(self, which: Ints | NDArray[np.bool_]) -> "Ranges":
         return Ranges(self.starts[which], self.stops[which])
 
 

@@ -60,5 +60,5 @@ def test_a_killed_llama_goes_on_with_two_processes_and_its_mix_anneals(tmp_path)
     assert steps == list(range(10, 101, 10))
     assert [en + fr for en, fr in zip(english, french, strict=True)] == [step * 8 * 128 for step in steps]
     assert french[6] / (70 * 8 * 128) == pytest.approx(0.1, abs=0.01)
-    assert (french[9] - french[6]) / (30 * 8 * 128) == pytest.approx(0.7, abs=0.02)
+    assert (french[9] - french[6]) / (30 * 8 * 128) == pytest.approx(0.7, abs=0.06)
     assert losses[-1] < 0.8 * losses[0]

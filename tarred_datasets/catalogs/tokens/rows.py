@@ -105,7 +105,7 @@ class TokenRows(Rows):
         assert file is not None
         return {_MEMBER: Member(files, file, "", 0, 0)}
 
-    def extent(self, shard: int, files: OpenFiles) -> list[Member]:
+    def shard_members(self, shard: int, files: OpenFiles) -> list[Member]:
         return self.stream.extent(shard, files)
 
     def count_in(self, shard: int, lap: Lap) -> int:

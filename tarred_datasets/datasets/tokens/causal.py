@@ -21,6 +21,7 @@ from tarred_datasets.engine.traits import Traits
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
 from tarred_datasets.plan.token_rows import Packing
+from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import Paths
 
@@ -94,6 +95,7 @@ class TokenDataset(TarredDataset):
 
     def load(self, row: int, member: Member, context: Context) -> TokenRow:
         files = member.files
+        assert isinstance(files, OpenFiles)
         block, starts, stops = self.rows.pieces(row, context._lap, files)
         pieces, masks = [], []
         for start, stop in zip(starts, stops, strict=True):
@@ -119,7 +121,7 @@ class TokenDataset(TarredDataset):
         self._positions = np.arange(packing.length)
         self.engine_traits = Traits(
             f"rows of {packing.length} tokens with cu_seqlens={self.cu_seqlens}",
-            stream.metadata and partial(stream.metadata.encodings, ["text"]),
+            None if stream.metadata is None else partial(stream.metadata.encodings, ["text"]),
             refit_length=packing.length,
         )
 

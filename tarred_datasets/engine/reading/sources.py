@@ -142,8 +142,8 @@ class Sources:
         _, source, row = self.resolve(draws[0])
         rows = source.dataset.rows
         with contextlib.suppress(*tolerated):
-            if (extent := rows.extent(rows.locate(row)[0], files)) is not None:
-                yield extent
+            if (together := rows.shard_members(rows.locate(row)[0], files)) is not None:
+                yield together
                 return
         for draw in draws:
             with contextlib.suppress(*tolerated):

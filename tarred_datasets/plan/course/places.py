@@ -54,7 +54,8 @@ class Place:
 
     def between(self, start: int, stop: int) -> Ints:
         """The unused spots from `start` to before `stop`."""
-        return np.clip(np.append(self.edges, max(stop, self.frontier)), start, stop)
+        edges: Ints = np.clip(np.append(self.edges, max(stop, self.frontier)), start, stop)
+        return edges
 
     def next(self, count: int) -> Ints:
         """The first `count` unused spots."""
