@@ -108,4 +108,6 @@ def as_tokens(value: Any, axes: int, member: Member) -> NDArray[Any]:
 
 
 def narrowest(tokens: NDArray[Any]) -> NDArray[Any]:
-    return tokens.astype(np.result_type(*map(np.min_scalar_type, (tokens.min(initial=0), tokens.max(initial=0)))))
+    least = tokens.min(initial=0) if tokens.dtype.kind == "i" else 0
+    dtype = np.min_scalar_type(tokens.max(initial=0))
+    return tokens.astype(np.result_type(np.min_scalar_type(least), dtype) if least else dtype)

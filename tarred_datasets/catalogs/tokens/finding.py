@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tarred_datasets.catalogs.tokens.metadata import Metadata
+from tarred_datasets.catalogs.tokens.metadata import METADATA, Metadata
 from tarred_datasets.catalogs.tokens.omissions import UNREAD, Omissions
 from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, ShardError
 from tarred_datasets.formats import stored_index
@@ -16,7 +16,6 @@ from tarred_datasets.storage.patterns import COMPRESSED_SUFFIXES, TAR_SUFFIXES, 
 from tarred_datasets.storage.threads import in_threads
 
 _ANY_FILE = Kind("token file", (".tar", ""), ShardError)
-_METADATA = "metadata.json"
 _REQUESTS = 32
 
 
@@ -76,7 +75,7 @@ def _metadata_at(item: str, storage: Storage) -> Metadata | None:
         return None
     if name.startswith("metadata.") and name.endswith(".json"):
         metadata = Metadata(item, storage)
-    elif not _is_data_file(name) and _is_ours(inside := urls.join(os.path.expanduser(item), _METADATA), storage):
+    elif not _is_data_file(name) and _is_ours(inside := urls.join(os.path.expanduser(item), METADATA), storage):
         metadata = Metadata(Exact(inside), storage)
     else:
         return None

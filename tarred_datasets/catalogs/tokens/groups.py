@@ -66,13 +66,13 @@ class FileGroup:
         file = self.contents[facts.file]
         span = Span(file, facts.start, facts.size, self.table.name(number), None if facts.crc == NONE else facts.crc)
         if facts.kind == PartKind.DECODED:
-            return DecodedPart(span, facts, self.table.lengths_of(number), self._options)
+            return DecodedPart(span, facts, self.table.lengths_of(number), self.table.places_of(number), self._options)
         if facts.kind == PartKind.ARRAY:
             if facts.width or self._options.eos_id is None:
                 return TokenPart(span, facts)
             return SeparatedPart(span, facts, self._options.eos_id)
-        places = self.table.sidecars(number).items()
-        beside = {role: Span(file, start, size, name, crc) for role, (name, start, size, crc) in places}
+        spans = self.table.sidecars(number).items()
+        beside = {role: Span(file, start, size, name, crc) for role, (name, start, size, crc) in spans}
         if facts.kind == PartKind.PACKED:
             return PackedPart(span, facts, beside[BORDERS], beside.get(MASK), beside.get(IDS))
         if INDEX in beside:

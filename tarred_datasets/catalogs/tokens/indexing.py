@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from tarred_datasets.catalogs.tokens import store
 from tarred_datasets.catalogs.tokens.finding import is_tar
 from tarred_datasets.catalogs.tokens.omissions import DAMAGED, UNREAD, UNREADABLE, Omissions
 from tarred_datasets.catalogs.tokens.part_table import DTYPES, NONE, FileEntry, PartEntry, PartFacts, PartKind
@@ -17,10 +17,11 @@ from tarred_datasets.formats.npy import narrowest
 from tarred_datasets.formats.tar_index import Index, content_note, index_of
 from tarred_datasets.formats.tokens import names
 from tarred_datasets.formats.tokens.arrays import HEAD, TokenArray, describe_array, tokens_in
-from tarred_datasets.formats.tokens.decoding import decode, is_compressed, is_decoded_whole
+from tarred_datasets.formats.tokens.decoding import checksum_of, decode, is_compressed, is_decoded_whole, plain_content
 from tarred_datasets.formats.tokens.megatron import MegatronIndex
 from tarred_datasets.formats.tokens.options import TokenOptions
-from tarred_datasets.formats.tokens.values import NoTokens, TokenDocuments
+from tarred_datasets.formats.tokens.shortcuts import TokenSource, find_shortcut
+from tarred_datasets.formats.tokens.values import NoTokens
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.checksums import ChecksumMismatch
 from tarred_datasets.storage.fetch.compression import Undecodable, plain
@@ -31,11 +32,10 @@ INDEX, BORDERS, MASK, IDS = "index", "borders", "mask", "ids"
 
 # By the end of a member's name: the role of each member that describes it, and how that one's name ends.
 _SIDECARS = {
-    ".tokens.npy": {BORDERS: ".borders.npy", MASK: ".mask.npy", IDS: ".ids.json"},
+    store.TOKENS: {BORDERS: store.BORDERS, MASK: store.MASK, IDS: store.IDS},
     ".bin": {INDEX: ".idx"},
 }
 _MOST_IN_MEMORY = 16 << 20  # Bytes of a compressed array. A larger one is decompressed into the cache.
-_PROBE = 256  # Bytes by which an array is looked for in its pickle.
 
 
 class FileIndexer:
@@ -136,21 +136,23 @@ class FileIndexer:
             offset=array.offset, dtype=DTYPES.index(array.dtype), width=array.width, masked=MASK in sidecars
         )
         is_one_document = kind == PartKind.ARRAY and not array.width and self._options.eos_id is None
-        places = {role: [own.name, own.start, own.size, own.crc] for role, own in beside.items()}
-        self._parts.append(PartEntry(member.name, facts, np.array([array.tokens]) if is_one_document else None, places))
+        lengths = np.array([array.tokens]) if is_one_document else None
+        spans = {role: [own.name, own.start, own.size, own.crc] for role, own in beside.items()}
+        self._parts.append(PartEntry(member.name, facts, lengths, sidecars=spans))
 
     def _add_decoded(self, member: Member) -> None:
-        data = member.read()
-        documents = decode(member.holding(data), self._options)
-        if not len(documents.tokens):
+        content = plain_content(member)
+        tokens, lengths, mask, ids = decode(member, content, self._options)
+        if not len(tokens):
             return
-        facts = self._facts(member, [], PartKind.DECODED, len(documents.tokens), _checksum(documents))._replace(
-            offset=_offset_in(data, documents.tokens),
-            dtype=DTYPES.index(documents.tokens.dtype),
-            masked=documents.mask is not None,
-            has_ids=documents.ids is not None,
+        checksum = checksum_of(narrowest(tokens), mask)
+        facts = self._facts(member, [], PartKind.DECODED, len(tokens), checksum)._replace(
+            dtype=DTYPES.index(tokens.dtype), masked=mask is not None, has_ids=ids is not None
         )
-        self._parts.append(PartEntry(member.name, facts, documents.lengths))
+        source, places = find_shortcut(content, tokens, lengths) or (NONE, None)
+        if source == TokenSource.BYTES and places and len(places) == 1 and not is_compressed(member.head(tar.BLOCK)):
+            facts = facts._replace(offset=places[0])
+        self._parts.append(PartEntry(member.name, facts._replace(source=source), lengths, places))
 
     def _facts(self, member: Member, beside: list[Member], kind: PartKind, tokens: int, checksum: int) -> PartFacts:
         low = min(own.start for own in (member, *beside))
@@ -177,17 +179,3 @@ def _sidecars_in(index: Index) -> dict[int, dict[str, int]]:
                 if BORDERS in beside or INDEX in beside:
                     found[at] = beside
     return found
-
-
-def _checksum(documents: TokenDocuments) -> int:
-    """Of the tokens and the mask, so that it does not depend on a pickle's protocol or on the time in a gzip header."""
-    tokens = narrowest(documents.tokens)
-    checksum = crc32(tokens.astype(tokens.dtype.newbyteorder("<"), copy=False))
-    return checksum if documents.mask is None else crc32(np.packbits(documents.mask), checksum)
-
-
-def _offset_in(data: bytes, tokens: np.ndarray[Any, Any]) -> int:
-    """Where the file has the very bytes of its tokens, as pickles from protocol 3 on and `torch.save` do for arrays."""
-    own = np.ascontiguousarray(tokens).view(np.uint8).data
-    at = data.find(own[:_PROBE])
-    return at if at >= 0 and data.startswith(own, at) else NONE

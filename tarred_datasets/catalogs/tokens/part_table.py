@@ -12,7 +12,7 @@ from tarred_datasets.catalogs.tokens.omissions import Omissions
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.blocks import as_numpy
 
-VERSION = 1
+VERSION = 2
 """It is in the key of the cached tables, and goes up when they or the tokens that a file gives change."""
 
 DTYPES = [np.dtype(f"{order}{kind}{size}") for size in (1, 2, 4, 8) for kind in "ui" for order in "<>"]
@@ -30,7 +30,8 @@ class PartFacts(NamedTuple):
     """`file` counts within the table, and the member lies at `start` in it. `checksum` is of some of the content.
 
     The tokens lie in one piece at `offset` in the member, as `DTYPES[dtype]`, unless that is NONE. `width` is that of
-    a matrix's rows, or 0. The member and those that describe it lie between the bytes `low` and `high`.
+    a matrix's rows, or 0. The member and those that describe it lie between the bytes `low` and `high`. `source` is
+    that of a decoded part's shortcut, or NONE.
     """
 
     file: int
@@ -47,14 +48,19 @@ class PartFacts(NamedTuple):
     width: int = 0
     masked: int = False
     has_ids: int = False
+    source: int = NONE
 
 
 class PartEntry(NamedTuple):
-    """`lengths` are the documents', if indexing has shown them. `sidecars` has (name, start, size, CRC) by role."""
+    """`lengths` are the documents', if indexing has shown them. `places` are those of its shortcut.
+
+    `sidecars` has the name, start, size and CRC-32 of each member that describes it, by role.
+    """
 
     name: str
     facts: PartFacts
     lengths: Ints | None = None
+    places: list[int] | None = None
     sidecars: dict[str, Any] | None = None
 
 
@@ -77,6 +83,7 @@ def table_of(files: Sequence[FileEntry]) -> pa.Table:
         "name": pa.array([part.name for part in parts], pa.large_string()),
         "facts": pa.FixedSizeListArray.from_arrays(facts, len(PartFacts._fields)),
         "lengths": pa.array([part.lengths for part in parts], pa.large_list(pa.int64())),
+        "places": pa.array([part.places for part in parts], pa.large_list(pa.int64())),
         "sidecars": pa.array([json.dumps(part.sidecars or {}) for part in parts], pa.large_string()),
     }
     return pa.table(columns, metadata={"notes": json.dumps({"contents": contents, "omissions": omissions})})
@@ -89,12 +96,12 @@ class PartTable:
         notes = json.loads(table.schema.metadata[b"notes"])
         self.omissions = Omissions(notes["omissions"])
         self.contents: dict[int, list[int]] = {int(number): note for number, note in notes["contents"].items()}
-        self._names, facts, lengths, self._sidecars = map(_one_chunk, table.columns)
+        self._names, facts, lengths, places, self._sidecars = map(_one_chunk, table.columns)
         self._facts = as_numpy(facts.values).reshape(-1, len(PartFacts._fields))
         self.column: Any = PartFacts(*self._facts.T)
         self.borders = np.concatenate([[0], np.cumsum(self.column.tokens)])
-        self._lengths = as_numpy(lengths.values)
-        self._length_starts = as_numpy(lengths.offsets) if len(lengths) else np.zeros(1, np.int64)
+        self._lengths, self._length_starts = _flattened(lengths)
+        self._places, self._place_starts = _flattened(places)
 
     def facts(self, part: int) -> PartFacts:
         return PartFacts._make(self._facts[part].tolist())
@@ -108,10 +115,18 @@ class PartTable:
     def lengths_of(self, part: int) -> Ints:
         return self._lengths[self._length_starts[part] : self._length_starts[part + 1]]
 
+    def places_of(self, part: int) -> Ints:
+        return self._places[self._place_starts[part] : self._place_starts[part + 1]]
+
     def lengths(self, first: int, stop: int) -> Ints | None:
         """Those of these parts' documents, if all are known."""
         starts = self._length_starts[first : stop + 1]
         return self._lengths[starts[0] : starts[-1]] if (starts[1:] > starts[:-1]).all() else None
+
+
+def _flattened(lists: pa.Array) -> tuple[Ints, Ints]:
+    """The values, and where each list starts among them."""
+    return as_numpy(lists.values), as_numpy(lists.offsets) if len(lists) else np.zeros(1, np.int64)
 
 
 def _one_chunk(column: pa.ChunkedArray) -> pa.Array:

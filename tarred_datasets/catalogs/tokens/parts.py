@@ -12,12 +12,12 @@ from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats import by_extension
 from tarred_datasets.formats.npy import narrowest, read_npy
 from tarred_datasets.formats.tokens.arrays import HEAD, tokens_in
-from tarred_datasets.formats.tokens.decoding import decode
+from tarred_datasets.formats.tokens.decoding import checksum_of, decode, plain_content
 from tarred_datasets.formats.tokens.megatron import MegatronIndex
 from tarred_datasets.formats.tokens.options import TokenOptions
+from tarred_datasets.formats.tokens.shortcuts import Shortcut
 from tarred_datasets.formats.tokens.values import DocumentId, TokenDocuments
 from tarred_datasets.plan.hashing import Ints
-from tarred_datasets.storage.fetch.retries import changed
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member, Span
 
@@ -166,39 +166,48 @@ class PackedPart(TokenPart):
 class DecodedPart(TokenPart):
     """It is decoded when first needed, and then kept. Tokens that lie in one piece are read without that."""
 
-    def __init__(self, span: Span, facts: PartFacts, lengths: Ints, options: TokenOptions) -> None:
+    def __init__(self, span: Span, facts: PartFacts, lengths: Ints, places: Ints, options: TokenOptions) -> None:
         super().__init__(span, facts)
         self._is_head_in_doubt = False
-        self._lengths = lengths
+        self._lengths, self._places = lengths, places
         self._options = options
         self._documents: TokenDocuments | None = None
 
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:
         if self.facts.offset != NONE:
             return super().read(start, stop, files)
-        return self._decoded(files).tokens[start:stop]
+        return (self._documents or self._decoded(files, in_full=bool(self.facts.masked))).tokens[start:stop]
 
     def mask(self, start: int, stop: int, files: OpenFiles) -> Array | None:
-        mask = self._decoded(files).mask if self.facts.masked else None
+        mask = (self._documents or self._decoded(files, in_full=True)).mask if self.facts.masked else None
         return None if mask is None else mask[start:stop]
 
     def overlapping(self, start: int, stop: int, files: OpenFiles) -> tuple[int | None, Ints]:
         return _overlapping(self._borders, start, stop)
 
     def id_of(self, document: int, files: OpenFiles) -> DocumentId:
-        ids = self._decoded(files).ids if self.facts.has_ids else None
-        return None if ids is None else ids[document]
+        if not self.facts.has_ids:
+            return None
+        ids = (self._documents and self._documents.ids) or self._decoded(files, in_full=True).ids
+        return ids[document] if ids else None
 
     @cached_property
     def _borders(self) -> Ints:
         return np.concatenate([[0], np.cumsum(self._lengths)])
 
-    def _decoded(self, files: OpenFiles) -> TokenDocuments:
-        if self._documents is None:
-            documents = decode(opened(self.span, files), self._options)
-            if len(documents.tokens) != self.facts.tokens:
-                raise changed(self.span.file.location)
-            self._documents = documents._replace(tokens=narrowest(documents.tokens))
+    def _decoded(self, files: OpenFiles, in_full: bool) -> TokenDocuments:
+        """A shortcut gives the tokens alone, without a mask or IDs."""
+        member = opened(self.span, files)
+        content = plain_content(member)
+        if in_full or self.facts.source == NONE:
+            tokens, _, mask, ids = decode(member, content, self._options)
+        else:
+            shortcut = Shortcut(self.facts.source, self._places.tolist())
+            tokens, mask, ids = shortcut.follow(content, self._lengths, self._dtype), None, None
+        tokens = narrowest(tokens)
+        if checksum_of(tokens, mask) != self.facts.checksum:
+            raise ShardError(f"{member} no longer gives the tokens that it gave when it was indexed. Restore it.")
+        self._documents = TokenDocuments(tokens, self._lengths, mask, ids)
         return self._documents
 
 

@@ -4,6 +4,7 @@ import bisect
 import hashlib
 import json
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,7 @@ from tarred_datasets.catalogs.tokens.omissions import Omissions
 from tarred_datasets.catalogs.tokens.part_table import PartKind
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.formats.tokens.options import TokenOptions
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.token_blocks import SMALL_BLOCK
@@ -32,6 +34,15 @@ from tarred_datasets.storage.patterns import Paths
 from tarred_datasets.storage.threads import in_threads
 
 _RECENT_GROUPS = 64
+
+
+class _FileLines(NamedTuple):
+    """Each file's tokens and checksum, and the starts of the blocks of those that are cut only between members."""
+
+    tokens: Ints
+    checksums: Ints
+    cuts: dict[int, list[int]]
+    omissions: Omissions
 
 
 class TokenStream:
@@ -59,15 +70,16 @@ class TokenStream:
         self._group_starts = group_starts(self.files)
         self._groups: Recent[int, FileGroup] = Recent(_RECENT_GROUPS)
 
-        summary = self.derive("token_files", None, self._summarise).table
-        notes = json.loads(summary.schema.metadata[b"notes"])
-        omissions.extend(notes["omissions"])
-        self.bounds: Ints = np.concatenate([[0], np.cumsum(as_numpy(summary["tokens"]))])
+        tokens, checksums, cuts, left_out = self._stated_summary() or self._cached_summary()
+        omissions.extend(left_out)
+        self.bounds: Ints = np.concatenate([[0], np.cumsum(tokens)])
         if not self.bounds[-1]:
             raise DecodeError(omissions.first() or f"{self.files[0].location} holds no tokens. Check the files.")
-        self.blocks = blocks_of(self.bounds, {int(file): cuts for file, cuts in notes["cuts"].items()})
+        self.blocks = blocks_of(self.bounds, cuts)
         self.filtered = omissions.report()
-        self.digest = self._digest(as_numpy(summary["checksum"]))
+        self.digest = self._digest(checksums)
+        if self.metadata is not None:
+            self.metadata.compare("num_text", int(self.bounds[-1]))
 
     def file_of(self, block: int) -> int:
         """The number of the file that the block starts in."""
@@ -105,8 +117,10 @@ class TokenStream:
     def _checked_group(self, number: int) -> FileGroup:
         if (known := self._groups.get(number)) is not None:
             return known
-        group = self._group(number)
         first, stop = self._group_starts[number : number + 2]
+        if self.metadata is not None:
+            self.metadata.confirm_tar(index_of(self.files[first], self._storage), first)
+        group = self._group(number)
         planned, found = np.diff(self.bounds[first : stop + 1]), np.diff(group.table.borders[group.first_parts])
         if len(wrong := np.flatnonzero(planned != found)):
             at = int(wrong[0])
@@ -115,6 +129,19 @@ class TokenStream:
                 f"{group.table.omissions.first() or 'Restore it, or build the dataset again.'}"
             )
         return self._groups.remember(number, group)
+
+    def _stated_summary(self) -> _FileLines | None:
+        """From version 2 on, a pack states each tar's tokens, so that none is opened until it is read."""
+        stated = self.metadata.tar_tokens() if self.metadata else None
+        if stated is None or len(stated) != len(self.files):
+            return None
+        return _FileLines(np.array(stated, np.int64), np.zeros(len(stated), np.int64), {}, Omissions())
+
+    def _cached_summary(self) -> _FileLines:
+        table = self.derive("token_files", None, self._summarise).table
+        notes = json.loads(table.schema.metadata[b"notes"])
+        cuts = {int(file): own for file, own in notes["cuts"].items()}
+        return _FileLines(as_numpy(table["tokens"]), as_numpy(table["checksum"]), cuts, Omissions(notes["omissions"]))
 
     def _summarise(self) -> pa.Table:
         """A line for each file. Each group's table is stored when it is done, so an interrupted run keeps its work."""

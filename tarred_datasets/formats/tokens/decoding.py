@@ -6,6 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32
+
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.formats import by_extension, signatures
 from tarred_datasets.formats.npy import read_array
@@ -33,9 +37,8 @@ def is_decoded_whole(head: bytes) -> bool:
     return signatures.binary_kind(head) in (signatures.PICKLE, signatures.TORCH) or is_compressed(head)
 
 
-def decode(member: Member, options: TokenOptions) -> TokenDocuments:
-    """The member's documents, with their tokens in the type that the file has."""
-    data = _content(member)
+def decode(member: Member, data: bytes, options: TokenOptions) -> TokenDocuments:
+    """The documents in a member's `plain_content`, with their tokens in the type that the file has."""
     suffix = names.suffix_of(member.name or member.file.location)
     kind = signatures.binary_kind(data[:HEAD])
     content = member.holding(data)
@@ -53,7 +56,7 @@ def decode(member: Member, options: TokenOptions) -> TokenDocuments:
     return documents_of(value, member, len(data), options)
 
 
-def _content(member: Member) -> bytes:
+def plain_content(member: Member) -> bytes:
     data = member.read()
     if not is_compressed(data):
         return data
@@ -67,6 +70,12 @@ def _content(member: Member) -> bytes:
     except Undecodable as error:
         raise DecodeError(str(error)) from None
     return b"".join(pieces)
+
+
+def checksum_of(narrow_tokens: NDArray[Any], mask: NDArray[np.bool_] | None) -> int:
+    """Unlike one of the file, it depends on neither a pickle's protocol nor the time in a gzip header."""
+    checksum = crc32(narrow_tokens.astype(narrow_tokens.dtype.newbyteorder("<"), copy=False))
+    return checksum if mask is None else crc32(np.packbits(mask), checksum)
 
 
 def _from_json(text: str, member: Member, has_lines: bool, options: TokenOptions) -> TokenDocuments:

@@ -29,7 +29,7 @@ class TokenDocuments(NamedTuple):
     """Documents end to end. `lengths` has the empty ones too. `mask` is True on labels, or None if all are labels."""
 
     tokens: NDArray[Any]
-    lengths: NDArray[np.int64]
+    lengths: NDArray[Any]
     mask: NDArray[np.bool_] | None = None
     ids: list[DocumentId] | None = None
 
