@@ -139,7 +139,7 @@ def _report(
     loader: Any, world_size: int, epoch: int, rank: int | None, step: int | None, full: bool, tokenizer: str | None
 ) -> dict[str, Any]:
     from tarred_datasets import arguments
-    from tarred_datasets.text.any_tokenizer import open_tokenizer
+    from tarred_datasets.text.opening import open_tokenizer
 
     ranks = list(range(world_size)) if rank is None else [arguments.rank_in("--rank", rank, world_size)]
     columns: tuple[str, ...] = _COLUMNS[1:]
