@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tarred_datasets.text.characters import CharParser
-from tarred_datasets.text.huggingface import HuggingFaceTokenizer
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers
 from tarred_datasets.text.tokenizers import AggregateTokenizer, SentencePieceTokenizer, TokenizerParser
 
 _METHODS = ("text_to_ids", "encode")
@@ -41,6 +41,8 @@ def encode_many(tokenizer: Any, texts: Sequence[str], threads: int) -> list[list
 
 def fingerprint(tokenizer: Any) -> dict[str, str]:
     """What can be told of a tokenizer, whichever class wraps it."""
+    if is_from_transformers(tokenizer):
+        tokenizer = HuggingFaceTokenizer(tokenizer)
     facts: dict[str, object] = {}
     with contextlib.suppress(Exception):  # It may be None, need a language, or have no token for unknown text.
         facts["encoding"] = list(map(int, tokenizer.text_to_ids(_PROBE)))

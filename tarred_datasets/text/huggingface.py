@@ -1,38 +1,23 @@
 """Hugging Face tokenizers, with the interface that the datasets use."""
 
+import copy
 import os
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.storage.patterns import PathLike
 
 
 class HuggingFaceTokenizer:
-    """From a model's name, a folder, a `tokenizer.json` or a cased WordPiece `vocab.txt`. Needs the `hf` extra.
+    """From a model's name, a folder, a `tokenizer.json`, a cased WordPiece `vocab.txt`, or a transformers tokenizer,
+    which is copied. Needs the `hf` extra.
 
     `bos_id` and `eos_id` fall back on the CLS and SEP tokens. An ID that the tokenizer lacks is -1.
     """
 
-    def __init__(self, name_or_path: PathLike) -> None:
-        try:
-            import tokenizers
-            import transformers
-        except ImportError:
-            raise ConfigError("Hugging Face tokenizers need transformers: install the 'hf' extra.") from None
-        name = os.fspath(name_or_path)
-        try:
-            if not os.path.isfile(name):
-                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            elif name.endswith(".json"):
-                self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-            else:
-                pieces = tokenizers.Tokenizer.from_str(
-                    tokenizers.BertWordPieceTokenizer(name, lowercase=False).to_str()
-                )
-                roles = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk")}
-                self._tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, **roles)
-        except Exception as error:  # The tokenizers library raises plain exceptions.
-            raise ConfigError(f"{name!r} gives no Hugging Face tokenizer: {error}") from None
+    def __init__(self, name_or_path: Any) -> None:
+        is_loaded = is_from_transformers(name_or_path)
+        self._tokenizer = copy.deepcopy(name_or_path) if is_loaded else _load(os.fspath(name_or_path))
         self.vocab_size = len(self._tokenizer)
         self.bos_id, self.eos_id = self._id("bos", "cls"), self._id("eos", "sep")
         self.pad_id, self.unk_id = self._id("pad"), self._id("unk")
@@ -53,3 +38,34 @@ class HuggingFaceTokenizer:
 
     def _id(self, *roles: str) -> int:
         return next((i for role in roles if (i := getattr(self._tokenizer, f"{role}_token_id", None)) is not None), -1)
+
+
+def is_from_transformers(tokenizer: object) -> bool:
+    return hasattr(tokenizer, "convert_tokens_to_ids") and not hasattr(tokenizer, "text_to_ids")
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """The `tokenizers` object of a fast tokenizer, set up as a call without options sets it up."""
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()  # A tokenizer.json may have been saved with either.
+    backend.no_padding()
+    backend.encode_special_tokens = tokenizer.split_special_tokens
+    return backend
+
+
+def _load(name: str) -> Any:
+    try:
+        import tokenizers
+        import transformers
+    except ImportError:
+        raise ConfigError("Hugging Face tokenizers need transformers: install the 'hf' extra.") from None
+    try:
+        if not os.path.isfile(name):
+            return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if name.endswith(".json"):
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+        pieces = tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(name, lowercase=False).to_str())
+        roles = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk")}
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, **roles)
+    except Exception as error:  # The tokenizers library raises plain exceptions.
+        raise ConfigError(f"{name!r} gives no Hugging Face tokenizer: {error}") from None
