@@ -15,8 +15,8 @@ from tarred_datasets.text.any_tokenizer import fingerprint
 from tarred_datasets.text.chat_template import ChatTemplate
 from tarred_datasets.text.chat_turns import Unclear
 from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers
+from tarred_datasets.text.opening import open_tokenizer
 from tarred_datasets.text.sides import PlainSide, TransformersSide, chosen_language
-from tarred_datasets.text.tokenizers import SentencePieceTokenizer
 
 SPECIAL_TOKENS = ("own", "eos", "none")
 
@@ -45,9 +45,10 @@ class BadChat(ValueError):
 class Encoder:
     """A tokenizer with the settings of one side: a name, a path, an object with `text_to_ids`, or from transformers.
 
-    `head` and `tail` are the tokens that go around each text. `special_tokens` chooses them: "own" for exactly what
-    the tokenizer gives, "eos", "none", or None for its own if those end a text, and otherwise BOS and EOS. Where one
-    token is both, as GPT-2's, it only separates texts, unless each `stands_alone` as a row of a batch.
+    `head` and `tail` are the tokens that go around each text. `special_tokens` chooses them: "own" for those that
+    the tokenizer adds, "eos", "none", or None for its own if those end a text, and otherwise BOS and EOS. Where one
+    token is both, as GPT-2's, it only separates texts, unless each `stands_alone` as a row of a batch. None is added
+    to a text that has it already.
     """
 
     def __init__(
@@ -82,8 +83,6 @@ class Encoder:
         """Each text, after the prefix, whole and as it is. An empty one gives only the tokens around it."""
         if self._prefix:
             texts = [self._prefix + text for text in texts]
-        if self._special_tokens == "own":
-            return _joined(self._side.own(texts))
         tokens, borders, _ = bare = _joined(self._side.bare(texts))
         lacking = self._lacking(texts, bare)
         places = np.repeat(np.stack([borders[:-1], borders[1:]], axis=1), [len(self.head), len(self.tail)], axis=1)
@@ -165,8 +164,7 @@ class Encoder:
 def _opened(given: Any) -> tuple[str, Any]:
     """A name for messages, and an object with `text_to_ids`."""
     if isinstance(given, str | os.PathLike):
-        name = _last_part(os.fspath(given))
-        return name, (SentencePieceTokenizer if name.endswith(".model") else HuggingFaceTokenizer)(given)
+        return _last_part(os.fspath(given)), open_tokenizer(given)
     if is_from_transformers(given):
         return _last_part(given.name_or_path) or type(given).__name__, HuggingFaceTokenizer(given)
     if not hasattr(given, "text_to_ids"):

@@ -25,8 +25,6 @@ class PlainSide:
             return encode_many(self._tokenizer, texts, self._threads)
         return [self._tokenizer.text_to_ids(text, self.language) for text in texts]
 
-    own = bare
-
     def own_ends(self) -> tuple[list[int], list[int]]:
         return [], []
 
@@ -55,13 +53,6 @@ class TransformersSide:
             return self._call(texts, add_special_tokens=False)
         encodings = plain_backend(self.tokenizer).encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
-
-    def own(self, texts: Sequence[str]) -> list[list[int]]:
-        """What calling the tokenizer gives."""
-        if not self.tokenizer.is_fast:
-            return self._call(texts, add_special_tokens=True)
-        head, tail = self.own_ends()
-        return [head + ids + tail for ids in self.bare(texts)]
 
     def own_ends(self) -> tuple[list[int], list[int]]:
         """The tokens that it puts before and after a text."""

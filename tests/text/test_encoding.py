@@ -122,6 +122,20 @@ def test_a_templated_chat_gets_no_second_start_or_end():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("special_tokens", [None, "own"])
+def test_a_start_token_that_both_the_template_and_the_tokenizer_write_comes_once(special_tokens):
+    tokenizer = loaded(SMOL)
+    adds_start = peer("tokenizers").processors.TemplateProcessing("<|im_start|> $A", None, [("<|im_start|>", 1)])
+    tokenizer.backend_tokenizer.post_processor = adds_start
+    chat = [{"role": "user", "content": "Hi"}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    assert tokenizer(text).input_ids[:2] == [1, 1]
+    templated, plain = rows(Encoder(tokenizer, special_tokens=special_tokens), [text, "Hi"])
+    assert templated == tokenizer.apply_chat_template(chat)["input_ids"]
+    assert plain[:2] == tokenizer("Hi").input_ids
+
+
+@pytest.mark.slow
 def test_saved_truncation_and_padding_are_ignored_and_the_users_object_is_left_alone(tmp_path):
     tokenizer = loaded(GPT2)
     expected = tokenizer(TEXTS).input_ids
