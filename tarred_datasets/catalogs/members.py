@@ -20,6 +20,7 @@ from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.shard_lists import ShardList, row_picks
 from tarred_datasets.formats.tar_index import checks_of, indexes_of
+from tarred_datasets.formats.tokens import names
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.cache import Stored
@@ -46,13 +47,22 @@ def report_links(note: str) -> None:
         warnings.warn(note, stacklevel=3)
 
 
+def _looks_wanted(name: str, suffixes: tuple[str, ...], of_tokens: bool) -> bool:
+    """Whether a member that lacks the suffixes is a compressed one of them, or has tokens in another form."""
+    is_alike = names.plain_name(name).endswith(suffixes) or (of_tokens and names.is_token_file(name))
+    return is_alike and not names.is_side_file(name)
+
+
 class Members:
     """The members of some tars that have one of `suffixes`, in order, less hidden side files.
 
     With `strict`, a damaged tar is an error. Without, its sound members are kept and it is counted in `filtered`.
+    So are members that would be read if they were not compressed, and with `of_tokens`, token files of other kinds.
     """
 
-    def __init__(self, shard_list: ShardList, suffixes: tuple[str, ...], storage: Storage, strict: bool) -> None:
+    def __init__(
+        self, shard_list: ShardList, suffixes: tuple[str, ...], storage: Storage, strict: bool, of_tokens: bool = False
+    ) -> None:
         self.shards, self.picks = shard_list
         self._contents: list[File] = []
         self.filtered: dict[str, int] = {}
@@ -60,6 +70,7 @@ class Members:
         self._suffixes = suffixes
         self.names: list[str] = []
         self._crcs: list[int | None] = []
+        unread: list[str] = []
         places = []
         for number, index in enumerate(indexes_of(self.shards, storage)):
             report_damage(index.damage, strict, self.filtered)
@@ -70,6 +81,16 @@ class Members:
                     self.names.append(name)
                     self._crcs.append(crc)
                     places.append((number, start, size))
+                elif _looks_wanted(name, suffixes, of_tokens):
+                    unread.append(f"{name!r} in {index.file.location}")
+        if unread:
+            self.filtered["unread_members"] = len(unread)
+            remedy = "td.TokenDataset reads other token files." if of_tokens else "Pack them uncompressed."
+            warnings.warn(
+                f"{len(unread)} member(s) look like data and are not read, the first being {unread[0]}. This class "
+                f"reads only uncompressed {' and '.join(suffixes)} members. {remedy}",
+                stacklevel=2,
+            )
         if not places:
             raise ShardError(
                 f"{self.shards[0].location} and the other shards hold no {' or '.join(suffixes)} member. "

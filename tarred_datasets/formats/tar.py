@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.formats import signatures
 
 BLOCK = 512
 MAX_EXTENDED_HEADER = 1 << 20
@@ -148,6 +149,8 @@ class _Scanner:
 
     def _after_damage(self, position: int) -> int | None:
         self._extended = {}
+        if position == 0 and (kind := _other_kind(self._bytes(0, BLOCK))):
+            self._note(f"does not start with a tar header: it is {kind}. Check the path, or pack the data into tars.")
         if position == 0:
             self._fault("does not start with a tar header", "damaged, empty or not a tar")
         self._fault(f"has a bad header at byte {position}{self._after()}", "damaged")
@@ -198,6 +201,12 @@ class _Scanner:
 
     def _note(self, damage: str) -> None:
         self._index.damage = self._index.damage or damage
+
+
+def _other_kind(head: bytes) -> str:
+    """What the file is instead. A tar that is cut within its first member's name only looks like text."""
+    may_be_a_name = len(head) <= 100 and b"\n" not in head
+    return signatures.binary_kind(head) or ("" if may_be_a_name else signatures.text_kind(head))
 
 
 def is_header(header: bytes) -> bool:

@@ -35,7 +35,7 @@ class _Sentences(TextDataset):
         tars = self._metadata.confirmed_tars(paths, self._strict)
         self._store = TokenStore(tars, self._storage, self._strict) if self._metadata.kind else None
         if self._store is None:
-            self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._storage, self._strict))
+            self.rows = MemberRows(Members(tars, PICKLE_SUFFIXES, self._storage, self._strict, of_tokens=True))
             self._metadata.compare("num_batches", len(self.rows))
         else:
             self.rows = MemberRows(self._store.members, self._store.counts // len(self._sides))

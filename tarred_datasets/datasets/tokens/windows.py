@@ -57,7 +57,7 @@ class TarredL2RLanguageModelingDataset(TextDataset):
 
         suffixes = (TOKENS,) if self._metadata.kind else (".npy", *PICKLE_SUFFIXES)
         tars = self._metadata.confirmed_tars(text_tar_filepaths, self._strict)
-        members = Members(tars, suffixes, self._storage, self._strict)
+        members = Members(tars, suffixes, self._storage, self._strict, of_tokens=not self._metadata.kind)
         table = members.derive("chunks", [self._strict, self._trust], lambda: self._measure(members)).table
         tokens, types = table["tokens"].to_numpy(), [kind and np.dtype(kind) for kind in table["type"].to_pylist()]
         self._layout = list(zip(table["start"].to_pylist(), types, tokens.tolist(), strict=True))
