@@ -88,7 +88,8 @@ class TokenBlock:
             for part, origin, start, stop in self._pieces(max(low, self._start), min(high, self._stop)):
                 found.append(origin + part.starting(start, stop, files))
         borders = np.concatenate(found)
-        return borders[np.diff(borders, prepend=-1) > 0]
+        borders = borders[np.diff(borders, prepend=-1) > 0]
+        return borders if len(borders) > 1 else borders[:0]  # A lone border ends a document of an earlier block.
 
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:
         """Tokens, in any integer type. The range may go on past the block, to the end of its last document."""

@@ -166,6 +166,8 @@ class TokenStream:
         digest = hashlib.sha256(str(stated).encode() if stated else checksums.astype("<i8").data)
         for borders in (self.bounds, self.blocks):
             digest.update(borders.astype("<i8").data)
+        if self._options.eos_id is not None:  # Other documents make other rows.
+            digest.update(f"eos_id {self._options.eos_id}".encode())
         return digest.hexdigest()
 
 
