@@ -54,7 +54,7 @@ bench: $(VENV)/.bench $(LHOTSE2)/.installed
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 fuzz: $(VENV)/.fuzz
-	for name in tar wav patterns npy pickle state kernel_files kernel_streams audio; do $(BIN)/python fuzz/run.py $$name 600 || exit; done
+	for name in tar wav patterns npy pickle tokens megatron state kernel_files kernel_streams audio; do $(BIN)/python fuzz/run.py $$name 600 || exit; done
 
 # The kernel against libsndfile, and against plain libopus. It needs clang with libFuzzer, and the libraries' headers.
 fuzz-kernel:

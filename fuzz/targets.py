@@ -1,13 +1,16 @@
 """The parsers that we wrote, each as a function of bytes with a few sound inputs. Only our own errors may come out."""
 
+import array
 import contextlib
 import copy
 import dataclasses
 import functools
+import gzip
 import io
 import json
 import os
 import pickle
+import struct
 import tarfile
 import tempfile
 import zlib
@@ -24,6 +27,10 @@ from tarred_datasets.engine.deferred import realise
 from tarred_datasets.formats import tar as scanner
 from tarred_datasets.formats.npy import as_tokens, read_array, read_npy
 from tarred_datasets.formats.pickles import unpickle
+from tarred_datasets.formats.tokens.decoding import decode, plain_content
+from tarred_datasets.formats.tokens.megatron import MegatronIndex
+from tarred_datasets.formats.tokens.options import TokenOptions
+from tarred_datasets.formats.tokens.shortcuts import find_shortcut
 from tarred_datasets.formats.torch_files import load_tensors
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.storage.member import Member
@@ -84,6 +91,51 @@ def pickles(data: bytes) -> None:
 
 def tensors(data: bytes) -> None:
     load_tensors(Member.of_bytes(data, "tensors"))
+
+
+_TOKEN_NAMES = ("a.pkl", "a.pt", "a.json", "a.bin")
+
+
+def tokens(data: bytes) -> None:
+    """The first byte chooses the name and the options. A shortcut that is found must give the same tokens."""
+    choice = data[0] if data else 0
+    member = Member.of_bytes(data[1:], _TOKEN_NAMES[choice % 4])
+    content = plain_content(member)
+    found = decode(member, content, TokenOptions(dtype="<u2" if choice & 4 else None, eos_id=1 if choice & 8 else None))
+    assert found.lengths.sum() == len(found.tokens) and found.tokens.min(initial=0) >= 0
+    assert found.mask is None or len(found.mask) == len(found.tokens)
+    assert found.ids is None or len(found.ids) == len(found.lengths)
+    if len(found.tokens) and (shortcut := find_shortcut(content, found.tokens, found.lengths)):
+        assert np.array_equal(shortcut.follow(content, found.lengths, found.tokens.dtype), found.tokens)
+
+
+def _token_files() -> list[bytes]:
+    labelled = {"input_ids": [[1, 2], [3, 0]], "attention_mask": [[1, 1], [1, 0]], "labels": [[-100, 2], [3, -100]]}
+    ragged = np.array([[1], np.array([2, 3])], object)
+    values = [[1, 300, 70000], [labelled | {"id": "a"}], _MATRIX, torch.arange(3), ragged, array.array("H", [1, 2])]
+    pickled = [b"\x08" + pickle.dumps(value, protocol) for value in values for protocol in (4, 0, 2)]
+    encoded = b"\0\x80\x02ctransformers.tokenization_utils_base\nBatchEncoding\n)\x81}U\x04data}U\x06tokens]K\x01assb."
+    return [
+        *pickled,
+        encoded,
+        b"\x01" + _written(functools.partial(torch.save, labelled)),
+        b"\x02" + json.dumps(labelled).encode() + b"\n[1, 2]\n",
+        b"\x03" + _written(lambda file: np.save(file, _MATRIX)),
+        b"\x07" + gzip.compress(bytes(range(8))),
+    ]
+
+
+def megatron(data: bytes) -> None:
+    """An index for 12 bytes of tokens."""
+    index = MegatronIndex(Member.of_bytes(data, "a.idx"), 12)
+    count = index.describe(Member.of_bytes(bytes(12), "a.bin"), None).tokens
+    for start in range(count):
+        borders = index.overlapping(start, count)[1]
+        assert 0 <= borders[0] <= start and borders[-1] == count and (np.diff(borders) >= 0).all()
+
+
+def _megatron_index() -> list[bytes]:
+    return [b"MMIDIDX\0\0" + struct.pack("<QBQQ3i3q3q", 1, 8, 3, 3, 1, 2, 3, 0, 2, 6, 0, 2, 3)]
 
 
 def _saved_tensors() -> list[bytes]:
@@ -174,8 +226,10 @@ TARGETS = {
     ),
     "patterns": (patterns, lambda: list(map(os.fsencode, _PATTERNS))),
     "npy": (npy, lambda: [_written(lambda file, own=own: np.save(file, own)) for own in (_MATRIX.T, _MATRIX[0])]),
-    "pickle": (pickles, lambda: [pickle.dumps(value, protocol) for value in _VALUES for protocol in (2, 4, 5)]),
+    "pickle": (pickles, lambda: [pickle.dumps(value, protocol) for value in _VALUES for protocol in (2, 4, 5, 0, 1)]),
     "tensors": (tensors, _saved_tensors),
+    "tokens": (tokens, _token_files),
+    "megatron": (megatron, _megatron_index),
     "state": (state, _states),
 }
 

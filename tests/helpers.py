@@ -38,6 +38,8 @@ if torch.__version__ < "2.4":  # Or each worker of a plain DataLoader takes a se
 def peer(module):
     """Import a heavy peer. Without it the test is skipped, unless the run has promised to have them all."""
     found = importlib.util.find_spec(module.split(".")[0])  # A folder of tests may have its name, but has no origin.
+    if found is not None and found.origin is None:  # Nor has a namespace, such as megatron.
+        found = importlib.util.find_spec(".".join(module.split(".")[:2]))
     if not os.environ.get("TARRED_REQUIRE_PEERS") and (found is None or found.origin is None):
         pytest.skip(f"needs {module}, which .ci/run installs")
     return importlib.import_module(module)

@@ -178,6 +178,30 @@ class Ordered(dict[Any, Any]):
         self.versions = state["_metadata"]
 
 
+class Wrapped(dict[Any, Any]):
+    """Stands for an object that keeps a dict as its `data`, and becomes that dict. Any other state is dropped."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: object) -> None:
+        if type(state) is dict:
+            self.update(state["data"])
+
+
+class _Objects:
+    """Stands for NumPy's type of objects. An array of them is never built: it becomes a list."""
+
+    __slots__ = ()
+
+    def __setstate__(self, state: object) -> None:
+        pass
+
+
+def type_or_objects(code: object, *flags: object) -> object:
+    """In place of `numpy.dtype`, for a reader that takes ragged arrays."""
+    return _Objects() if code in ("O4", "O8") else _Type(code, *flags)
+
+
 class _Type:
     __slots__ = ("dtype",)
 
@@ -196,11 +220,16 @@ class _Array:
     __slots__ = ("array",)
 
     def __init__(self, *_: object) -> None:
-        self.array = np.empty(0)
+        self.array: Any = np.empty(0)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, kind, fortran, data = state[-4:]
-        self.array = _from_buffer(data, kind, shape, "F" if fortran else "C").array
+        if type(kind) is not _Objects:
+            self.array = _from_buffer(data, kind, shape, "F" if fortran else "C").array
+        elif type(data) is list and shape == (len(data),):
+            self.array = data
+        else:
+            raise Forbidden("a matrix of objects")
 
 
 def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> _Array:
@@ -290,11 +319,11 @@ def _resolve(value: Any, done: dict[int, Any]) -> Any:
     """Put the arrays in their places. A container that is referred to twice is walked once."""
     kind = type(value)
     if kind is _Array:
-        return value.array
+        return _resolve(value.array, done) if type(value.array) is list else value.array
     if kind in _PLAIN:
         return value
     if id(value) not in done:
-        if kind is dict:
+        if kind is dict or kind is Wrapped:
             done[id(value)] = {_resolve(key, done): _resolve(item, done) for key, item in value.items()}
         elif kind is Ordered:
             ordered = collections.OrderedDict(

@@ -50,13 +50,9 @@ def load_tensors(member: Member) -> Any:
         return _from_zip(data) if data.startswith(b"PK\x03\x04") else _from_legacy(data)
 
 
-def load_pickle(member: Member) -> Any:
-    """A plain pickle that may hold tensors. Each of their storages is a file in the legacy format within it."""
-    data = member.read()
-    storage = _postponing(cache(_embedded_storage))
-    with pickles.reporting(member, "pickle"):
-        names = _names(data, "little") | {("torch.storage", "_load_from_bytes"): storage}
-        return pickles.resolve(pickles.read(data, 0, names)[0])
+def pickled_tensor_names(data: bytes) -> dict[tuple[str, str], object]:
+    """The globals that a plain pickle of tensors uses. Each storage is a file in the legacy format within it."""
+    return _names(data, "little") | {("torch.storage", "_load_from_bytes"): _postponing(cache(_embedded_storage))}
 
 
 def _embedded_storage(data: bytes) -> torch.Tensor:

@@ -13,7 +13,7 @@ from tarred_datasets.formats.pickles import unpickle
 from tarred_datasets.storage.member import Member
 
 MATRIX = np.arange(12).reshape(3, 4)
-PROTOCOLS = [2, 3, 4, 5]
+PROTOCOLS = range(6)
 
 
 def load(data, **options):
@@ -90,7 +90,12 @@ def test_a_damaged_pickle_gives_data_or_our_error(protocol, at, byte, cut):
 
 
 @pytest.mark.parametrize(
-    "data", [b"\x80\x02K\x01r\xff\xff\xff\x7f.", b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little") + b"."]
+    "data",
+    [
+        b"\x80\x02K\x01r\xff\xff\xff\x7f.",
+        b"I1\np2147483647\n.",
+        b"\x80\x05\x96" + (1 << 40).to_bytes(8, "little") + b".",
+    ],
 )
 def test_a_small_pickle_cannot_claim_much_memory(data):
     with pytest.raises(td.DecodeError, match="claims a length or memo index"):

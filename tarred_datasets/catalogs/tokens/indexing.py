@@ -17,7 +17,14 @@ from tarred_datasets.formats.npy import narrowest
 from tarred_datasets.formats.tar_index import Index, content_note, index_of
 from tarred_datasets.formats.tokens import names
 from tarred_datasets.formats.tokens.arrays import HEAD, TokenArray, describe_array, tokens_in
-from tarred_datasets.formats.tokens.decoding import checksum_of, decode, is_compressed, is_decoded_whole, plain_content
+from tarred_datasets.formats.tokens.decoding import (
+    check_first_line,
+    checksum_of,
+    decode,
+    is_compressed,
+    is_decoded_whole,
+    plain_content,
+)
 from tarred_datasets.formats.tokens.megatron import MegatronIndex
 from tarred_datasets.formats.tokens.options import TokenOptions
 from tarred_datasets.formats.tokens.shortcuts import TokenSource, find_shortcut
@@ -141,6 +148,7 @@ class FileIndexer:
         self._parts.append(PartEntry(member.name, facts, lengths, sidecars=spans))
 
     def _add_decoded(self, member: Member) -> None:
+        check_first_line(member, self._options)
         content = plain_content(member)
         tokens, lengths, mask, ids = decode(member, content, self._options)
         if not len(tokens):

@@ -13,16 +13,17 @@ from zlib_ng.zlib_ng import crc32
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.formats import by_extension, signatures
 from tarred_datasets.formats.npy import read_array
-from tarred_datasets.formats.pickles import unpickle
-from tarred_datasets.formats.text_files import decode_text
+from tarred_datasets.formats.text_files import decode_text, stream_lines
 from tarred_datasets.formats.tokens import names
 from tarred_datasets.formats.tokens.arrays import HEAD, describe_array, tokens_in
 from tarred_datasets.formats.tokens.options import TokenOptions
+from tarred_datasets.formats.tokens.pickled import unpickle_tokens
 from tarred_datasets.formats.tokens.values import TokenDocuments, documents_of, documents_of_records
-from tarred_datasets.formats.torch_files import load_pickle
 from tarred_datasets.storage.fetch.compression import Undecodable, codec_of, plain
 from tarred_datasets.storage.member import MOST_READ, Member
 
+_NPY_OF_OBJECTS = re.compile(rb"\x93NUMPY.{4,6}\{'descr': '\|O'[^\n]*\n", re.DOTALL)  # A pickle follows.
+_LARGE_JSON = 16 << 20
 _VALUE_START = re.compile(r"[^\s\ufeff]")  # `cat` leaves each part's byte-order mark in place.
 
 
@@ -34,7 +35,20 @@ def is_compressed(head: bytes) -> bool:
 
 def is_decoded_whole(head: bytes) -> bool:
     """Whether a file that is named as an array is something else: pickles and tensors are often saved as `.bin`."""
-    return signatures.binary_kind(head) in (signatures.PICKLE, signatures.TORCH) or is_compressed(head)
+    is_pickle = signatures.binary_kind(head) in (signatures.PICKLE, signatures.TORCH) or _NPY_OF_OBJECTS.match(head)
+    return bool(is_pickle) or is_compressed(head)
+
+
+def check_first_line(member: Member, options: TokenOptions) -> None:
+    """Raise if a large file of JSON lines starts with something other than tokens, before all of it is read."""
+    if member.size < _LARGE_JSON or names.suffix_of(member.name or member.file.location) not in names.JSONS:
+        return
+    try:
+        line = next(stream_lines(member), "")
+        value = json.loads(line)
+    except (ValueError, RecursionError):  # It is not in lines, or decoding it will say what is wrong.
+        return
+    documents_of(value, member, len(line), options)
 
 
 def decode(member: Member, data: bytes, options: TokenOptions) -> TokenDocuments:
@@ -45,9 +59,11 @@ def decode(member: Member, data: bytes, options: TokenOptions) -> TokenDocuments
     if kind == signatures.TORCH or (suffix in names.TENSORS and not kind):
         value = by_extension.decode("pt", content, options.trust_pickle)
     elif kind == signatures.PICKLE or (suffix in names.PICKLES and not kind):
-        value = unpickle(content, trust=True) if options.trust_pickle else load_pickle(content)
+        value = unpickle_tokens(content, options.trust_pickle)
     elif suffix in names.JSONS and not kind:
         return _from_json(decode_text(data, member, DecodeError), member, suffix in names.JSON_LINES, options)
+    elif ragged := _NPY_OF_OBJECTS.match(data):
+        value = unpickle_tokens(member.holding(data[ragged.end() :]), options.trust_pickle)
     elif array := describe_array(content, data[:HEAD], options.dtype):
         value = tokens_in(content.read(array.offset, array.tokens * array.dtype.itemsize), array.dtype, member)
         value = value.reshape(-1, array.width) if array.width else value

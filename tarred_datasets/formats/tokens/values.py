@@ -44,7 +44,7 @@ class _Rows(NamedTuple):
 
 def documents_of(value: Any, what: object, size: int, options: TokenOptions) -> TokenDocuments:
     """`what` names the file of `size` bytes that the value comes from."""
-    gatherer = _Gatherer(what, size, options.field)
+    gatherer, value = _Gatherer(what, size, options.field), _listed(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         return gatherer.records(value)
     documents, is_flat = gatherer.record(value)
@@ -151,7 +151,7 @@ class _Gatherer:
         )
 
     def _rows(self, value: Any, any_numbers: bool = False) -> _Rows:
-        if isinstance(value, list | tuple):
+        if isinstance(value := _listed(value), list | tuple):
             if not value or not _is_sequence(value[0]):
                 return _Rows(self._vector(value, any_numbers), [len(value)], True)
             vectors = [self._vector(item, any_numbers) for item in value]
@@ -213,6 +213,11 @@ class _Gatherer:
 
     def _place(self) -> str:
         return str(self._what) if self._entry is None else f"{self._what}, entry {self._entry + 1}"
+
+
+def _listed(value: Any) -> Any:
+    """A trusted pickle may hold an array of objects."""
+    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
 
 
 def _is_sequence(value: Any) -> bool:
