@@ -70,12 +70,12 @@ def decode_text(data: bytes, name: object, error: type[TarredError] = ManifestEr
         raise error(_not_text(name, before.count(_newline_of(before)) + 1, fault)) from None
 
 
-def stream_lines(member: Member) -> Iterator[str]:
+def stream_lines(member: Member, lines_before: int = 0) -> Iterator[str]:
     """Each line without its end, holding no more than a line and a piece of the file.
 
     Only a line feed ends a line (or a carriage return, in a file without any), so parallel files stay in step.
     """
-    done, newline = 0, "\n"
+    done, newline = lines_before, "\n"
     unended: list[str] = []
     try:
         pieces = plain(member.pieces(), str(member), limited=False)

@@ -11,13 +11,14 @@ import numpy as np
 
 from tarred_datasets.audio.encode import encode
 from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS, is_audio
-from tarred_datasets.errors import ManifestError, ShardError
+from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import decode_text
 from tarred_datasets.packing.clips import ClipBytes
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.from_files import ALIASES, with_aliases
 from tarred_datasets.packing.gathering import Gathered
+from tarred_datasets.packing.staging import samples_of, stage
 from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.member import Member
 
@@ -42,33 +43,18 @@ def gather_samples(source: Any, columns: Sequence[str] | None, staging: str, gat
                     size_and_checksum = len(audio) << 32 | zlib.crc32(audio)
                     own = ClipBytes(file, name, staged.tell(), len(audio), size_and_checksum)
                     gathered.add(record, place, name, own)
-                    _write(staged, audio)
+                    stage(staged, audio)
             except ManifestError as error:
                 gathered.faults.append(f"{place}: {error}")
     gathered.clips.replace_archive(file, describe(staging))
 
 
-def _write(staged: Any, audio: bytes) -> None:
-    try:
-        rest = memoryview(audio)
-        while rest:
-            rest = rest[staged.write(rest) :]
-    except OSError as error:
-        raise ShardError(f"{staged.name} cannot be written: {error.strerror}. Free some space.") from None
-
-
 def _iterate(source: Any) -> Iterable[Any]:
-    if hasattr(source, "cast_column") and isinstance(source, Mapping):
-        raise ValueError(f"source must be one split of the Hugging Face dataset, got all of {list(source)}")
-    if hasattr(source, "cast_column"):  # Undecoded, its audio is packed as it was stored.
+    if hasattr(source, "cast_column") and not isinstance(source, Mapping):  # Undecoded, audio is packed as stored.
         audio = importlib.import_module("datasets").Audio
         for name, feature in (source.features or {}).items():
             source = source.cast_column(name, audio(decode=False)) if isinstance(feature, audio) else source
-    if isinstance(source, Iterable) and not isinstance(source, Mapping):
-        return source
-    if isinstance(source, Mapping) or not hasattr(source, "__len__"):
-        raise ValueError(f"source must be paths, an iterable of samples or a dataset, got {type(source).__name__}")
-    return (source[index] for index in range(len(source)))
+    return samples_of(source)
 
 
 def _named(sample: Any, columns: Sequence[str] | None) -> Mapping[str, Any]:

@@ -1,12 +1,15 @@
 """Tars whose bytes depend on nothing but their members, each with its stored index."""
 
 import contextlib
+import io
 import json
 import tarfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from tarred_datasets.errors import ConfigError
@@ -39,12 +42,18 @@ def json_lines(records: Iterable[Record]) -> bytes:
     return "\n".join([*map(_ENCODER.encode, records), ""]).encode()
 
 
+def npy_bytes(array: NDArray[Any]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array)
+    return buffer.getvalue()
+
+
 class TarWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._headers: dict[int, bytes] = {}  # The first and the last.
         self._checksums: list[int] = []
-        self._index = stored_index.StoredIndex(0, None, [], [], [], [], self._checksums)
+        self.index = stored_index.StoredIndex(0, None, [], [], [], [], self._checksums)
 
     @classmethod
     @contextlib.contextmanager
@@ -54,10 +63,10 @@ class TarWriter:
             writer = cls(file)
             yield writer
             writer._end()
-        folder.write(stored_index.name_of(name), writer._index.to_json())
+        folder.write(stored_index.name_of(name), writer.index.to_json())
 
     def add(self, name: str, member: Member) -> None:
-        header, index, checksum = _header(name, member.size), self._index, 0
+        header, index, checksum = _header(name, member.size), self.index, 0
         self._file.write(header)
         for at in range(0, member.size, _PIECE):
             piece = member.borrow(at, min(_PIECE, member.size - at)).data
@@ -73,7 +82,7 @@ class TarWriter:
         self._checksums.append(checksum)
 
     def _end(self) -> None:
-        index = self._index
+        index = self.index
         end_mark = 2 * BLOCK
         padding = -(index.size + end_mark) % tarfile.RECORDSIZE
         index.size += self._file.write(bytes(end_mark + padding))

@@ -2,6 +2,9 @@
 
 import contextlib
 import warnings
+from collections.abc import Sequence
+from operator import methodcaller
+from typing import Any
 
 from tarred_datasets.catalogs.folders import WORK
 from tarred_datasets.errors import ConfigError, ManifestError, ShardError
@@ -9,7 +12,6 @@ from tarred_datasets.packing import claims
 from tarred_datasets.packing.clips import listing
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.job import Job
-from tarred_datasets.packing.shard_writer import ShardWriter
 from tarred_datasets.storage.writing import Folder
 
 
@@ -18,11 +20,11 @@ def check_same_layout(folder: Folder, in_buckets: bool) -> None:
         raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
 
 
-def run_jobs(jobs: list[Job], folder: Folder, pool: Executor, share: tuple[int, int]) -> bool:
-    """Write this part's shards, and the manifests if all shards are then there. Return whether they are."""
+def run_jobs(jobs: Sequence[Job[Any]], folder: Folder, pool: Executor, share: tuple[int, int]) -> bool:
+    """Write this part's shards, and what lists them if all shards are then there. Return whether they are."""
     if all(job.is_finished for job in jobs):
         if share[1] == 1:
-            warnings.warn(f"{jobs[0].folder} holds these clips already, so nothing is written.", stacklevel=3)
+            warnings.warn(f"{jobs[0].folder} holds these {jobs[0].noun} already, so nothing is written.", stacklevel=3)
         if not claims.claims_in(folder) and not any(job.folder.names(WORK) for job in jobs):
             return True
     with claims.claimed(folder, jobs[0].command, repr([job.outcome for job in jobs])) as claim:
@@ -41,7 +43,7 @@ def run_jobs(jobs: list[Job], folder: Folder, pool: Executor, share: tuple[int, 
     return len(finished) == len(jobs)
 
 
-def _write(jobs: list[Job], claim: claims.Claim, pool: Executor, share: tuple[int, int]) -> None:
+def _write(jobs: Sequence[Job[Any]], claim: claims.Claim, pool: Executor, share: tuple[int, int]) -> None:
     part, parts = share
     due = [job for job in jobs if not job.is_finished]
     for job in due:
@@ -49,7 +51,7 @@ def _write(jobs: list[Job], claim: claims.Claim, pool: Executor, share: tuple[in
     shards = [(job, shard) for job in due for shard in job.unwritten() if shard.number % parts == part]
     tasks = (job.task(shard, claim) for job, shard in shards)
     try:
-        results = pool.map("Packing", ShardWriter.run, tasks, [shard.members for _, shard in shards])
+        results = pool.map("Packing", methodcaller("run"), tasks, [shard.members for _, shard in shards])
     except BaseException:
         with contextlib.suppress(ConfigError):
             claim.confirm()  # Otherwise the files are those of the run that took over.

@@ -9,6 +9,7 @@ from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.packing.claims import Claim
 from tarred_datasets.packing.clips import placed
 from tarred_datasets.packing.conversion import Conversion, format_of
+from tarred_datasets.packing.job import Abandoned, remove_receipts
 from tarred_datasets.packing.output import TarWriter
 from tarred_datasets.packing.sharding import planned_members
 from tarred_datasets.storage.files import File, OpenFiles
@@ -33,11 +34,9 @@ class ShardWriter:
     def run(self) -> list[str]:
         """Return the faults of all its bad clips. With any, the shard is not written."""
         self.claim.confirm()
-        for stale in self.folder.names(WORK):
-            if stale.partition("-")[0] == self.receipt.partition("-")[0]:
-                self.folder.remove(f"{WORK}/{stale}")
+        remove_receipts(self.folder, self.receipt)
         faults: list[str] = []
-        with contextlib.suppress(_Abandoned), OpenFiles() as files, TarWriter.to(self.folder, self.name) as writer:
+        with contextlib.suppress(Abandoned), OpenFiles() as files, TarWriter.to(self.folder, self.name) as writer:
             for name, source, offset, duration, uses in planned_members(self.entries, self.archives):
                 try:
                     member = self.conversion.apply(source.open(files), name.rpartition(".")[2], offset, duration)
@@ -49,7 +48,7 @@ class ShardWriter:
                 except (DecodeError, ShardError) as error:
                     faults += [placed(place, error) for place, _, _ in uses]
             if faults:
-                raise _Abandoned
+                raise Abandoned
             self.claim.confirm()
         if not faults:
             self.folder.write(f"{WORK}/{self.receipt}", b"")
@@ -67,7 +66,3 @@ def _unreadable(member: Member, uses: list[tuple[str, float, float]]) -> list[st
         except DecodeError as error:
             faults.append(placed(place, error))
     return faults
-
-
-class _Abandoned(Exception):
-    pass

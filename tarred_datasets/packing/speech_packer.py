@@ -4,36 +4,33 @@ import contextlib
 import hashlib
 import math
 import os
-import shutil
-import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from tarred_datasets import arguments
 from tarred_datasets.audio.encode import as_codec
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.packing import claims, layout
+from tarred_datasets.packing import layout
 from tarred_datasets.packing.clip_table import ClipRange, ClipTable
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.from_files import gather_files
 from tarred_datasets.packing.from_objects import gather_samples
 from tarred_datasets.packing.gathering import Gathered
-from tarred_datasets.packing.job import Job
 from tarred_datasets.packing.running import check_same_layout, run_jobs
 from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.packing.sharding import Settings
+from tarred_datasets.packing.speech_job import SpeechJob
+from tarred_datasets.packing.staging import staging
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import PathLike, Paths
 from tarred_datasets.storage.writing import Folder
 
 _DEFAULT_SHARD_SIZE = "500MB"
-_STAGING = ".tarred_staging-"
 
 
 @dataclass(frozen=True)
@@ -131,7 +128,7 @@ def pack(
         if _is_paths(source):
             gather_files(source, manifest, storage, gathered)
         else:
-            gather_samples(source, columns, stack.enter_context(_staging(folder, dry_run, share)), gathered)
+            gather_samples(source, columns, stack.enter_context(staging(folder, dry_run, share)), gathered)
         gathered.finish(pool, skip_bad, settings.conversion)
         if only_manifests and (base or clips.archives):
             raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")
@@ -168,25 +165,6 @@ def _is_paths(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or bool(several)
 
 
-@contextlib.contextmanager
-def _staging(folder: Folder, dry_run: bool, share: tuple[int, int]) -> Iterator[str]:
-    """A file on the disk that is to hold the dataset anyway. A rerun removes what a killed run has left."""
-    if folder.is_local and not dry_run:
-        for other in Path(folder.location).glob(f"{_STAGING}*"):
-            part, _, run = other.name.removeprefix(_STAGING).partition("-")
-            running = claims.is_running(run)
-            if running is False or (running is None and part == str(share[0])):
-                shutil.rmtree(other, ignore_errors=True)
-        home = Path(folder / f"{_STAGING}{share[0]}-{claims.new_run()}")
-    else:
-        home = Path(tempfile.mkdtemp())
-    home.mkdir(parents=True, exist_ok=True)
-    try:
-        yield str(home / "samples")
-    finally:
-        shutil.rmtree(home, ignore_errors=True)
-
-
 def _jobs(
     table: ClipTable,
     folder: Folder,
@@ -195,7 +173,7 @@ def _jobs(
     base: layout.Base | None,
     command: str,
     filtered: Counter[str],
-) -> list[Job]:
+) -> list[SpeechJob]:
     least, limit = settings.min_duration, settings.max_duration
     limit = limit if limit is None or buckets == 1 else limit + 1e-5  # As in NeMo's converter.
     usable = ClipRange(table)
@@ -209,7 +187,7 @@ def _jobs(
     command = hashlib.sha256(repr([command, settings, buckets]).encode()).hexdigest()
     check_same_layout(folder, buckets > 1)
     if buckets == 1:
-        return [Job(folder, clips, settings, base, command)]
+        return [SpeechJob(folder, clips, settings, base, command)]
     low = min(clips.durations()) if least is None else least
     high = max(clips.durations()) if limit in (None, math.inf) else settings.max_duration or 0
     bounds = [low + (high - low) / buckets * number for number in range(buckets)] + [high + 1e-5]
@@ -222,5 +200,5 @@ def _jobs(
         count = settings.num_shards and min(settings.num_shards, own.groups)
         narrowed = replace(settings, num_shards=count, min_duration=start, max_duration=stop)
         home = Folder(folder / f"bucket{number}", folder.storage)
-        jobs.append(Job(home, own, narrowed, None, command))
+        jobs.append(SpeechJob(home, own, narrowed, None, command))
     return jobs

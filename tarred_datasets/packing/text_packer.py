@@ -1,93 +1,134 @@
-"""Parallel text and plain text to token shards."""
+"""`pack_text` and `pack_translation`: text from any source to token shards."""
 
 import contextlib
-import itertools
-import json
 import os
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tarred_datasets import arguments
+from tarred_datasets.catalogs.folders import WORK
+from tarred_datasets.catalogs.tokens.metadata import METADATA
 from tarred_datasets.errors import ConfigError, ManifestError
-from tarred_datasets.formats import stored_index
-from tarred_datasets.packing import claims, token_layouts
-from tarred_datasets.packing.output import new_folder
-from tarred_datasets.packing.texts import TEXTS, Texts
-from tarred_datasets.packing.tokenizing import Encoder, Row, tokenize, train
+from tarred_datasets.packing import token_layouts
+from tarred_datasets.packing.executor import Executor
+from tarred_datasets.packing.running import run_jobs
+from tarred_datasets.packing.staging import staging
+from tarred_datasets.packing.text_chunks import ChunkMaker, nothing_left
+from tarred_datasets.packing.text_entries import NO_TOKENIZER, Fields
+from tarred_datasets.packing.text_job import TextInput, TextJob, digest_of
+from tarred_datasets.packing.text_metadata import TextBase
+from tarred_datasets.packing.text_objects import dataset_slices, is_indexed_dataset, staged_slices, told_apart
+from tarred_datasets.packing.text_sharding import tally_weight
+from tarred_datasets.packing.text_survey import SurveyedSide, close_slices, entries_of, survey_side
+from tarred_datasets.packing.texts import TEXTS, TextSlice, file_slices
+from tarred_datasets.packing.tokenizer_training import train
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import PathLike, Paths
 from tarred_datasets.storage.progress import progress_bar
-from tarred_datasets.storage.writing import Folder, whole_file
+from tarred_datasets.storage.writing import Folder
+from tarred_datasets.text.encoding import SPECIAL_TOKENS, Encoder
 
-_FINISHED = "metadata*.json"
 _CLEAN_TOKENS = 512
 _SHARD_TOKENS = 1 << 24
+_MODEL = "tokenizer.model"
+_TEXT_KEYS, _ID_KEYS = ("text", "messages", "input_ids"), ("input_ids", "tokens", "text")
 
 
 @dataclass(frozen=True)
 class PackedText:
-    """What was written. `shards` and `metadata` are a dataset's first two arguments; `tokenizers` follow them."""
+    """What was written. `shards` and `metadata` are a dataset's first two arguments; `tokenizers` follow them.
+
+    `samples` and `filtered` count this source. While parts are missing, `finished` is false and none is filtered yet.
+    """
 
     shards: list[str]
     metadata: str
     tokenizers: list[Any]
     samples: int
     filtered: dict[str, int]
+    finished: bool = True
 
 
 def pack_translation(
-    src: Paths,
-    tgt: Paths,
+    src: Paths | Iterable[Any],
+    tgt: Paths | Iterable[Any],
     out: PathLike,
     *,
     tokenizer: Any = None,
     tgt_tokenizer: Any = None,
     train_vocab_size: int | None = None,
+    special_tokens: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+    src_prefix: str = "",
     src_field: str | int | None = None,
     tgt_field: str | int | None = None,
+    id_field: str | int | None = None,
     clean: bool = False,
     max_tokens: int | None = None,
     max_ratio: float | None = None,
+    keep_all: bool = False,
     shard_tokens: int = _SHARD_TOKENS,
     nemo_layout: bool = False,
     tokens_in_batch: int = 16000,
     num_batches_per_tarfile: int = 1000,
+    append: bool = False,
     workers: int | None = None,
+    ray: str | None = None,
+    part: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> PackedText:
-    """Tokenize line n of `src` with line n of `tgt`, and write every kept pair to the folder `out`."""
-    name = f"metadata.tokens.{tokens_in_batch}.json" if nemo_layout else "metadata.json"
-    job = _Job(new_folder(out, _FINISHED), name, workers, progress)
-    storage = Storage(storage_options=storage_options)
-    src_files, tgt_files = (list(map(os.path.realpath, storage.locations(side, TEXTS))) for side in (src, tgt))
-    tgt_column = 1 if src_files == tgt_files else 0
-    sides = Texts(src, storage, src_field, "src", 0), Texts(tgt, storage, tgt_field, "tgt", tgt_column)
-    total = count_pairs(*sides)
-    with job.alone():
-        source = job.encoder(tokenizer, train_vocab_size, itertools.chain(*(side.lines() for side in sides)))
-        encoders = {"src": source, "tgt": source if tgt_tokenizer is None else Encoder(tgt_tokenizer)}
-        if not all(encoder.bos and encoder.eos for encoder in encoders.values()):
-            raise ConfigError("Translation needs tokenizers with BOS and EOS tokens. Train one, or give another.")
-        write = (
-            job.batches(encoders, tokens_in_batch, num_batches_per_tarfile) if nemo_layout else job.own(shard_tokens)
-        )
-        reject = rejection(list(encoders.values()), max_tokens or (_CLEAN_TOKENS if clean else None), max_ratio)
-        pairs = zip(*(side.lines() for side in sides), strict=True)
-        return job.run(pairs, total, encoders, reject, write, None if nemo_layout else "translation")
+    """Tokenize entry n of `src` with entry n of `tgt`, and write every kept pair to the folder `out`.
+
+    The arguments are described in docs/text-packing.md.
+    """
+    if keep_all:
+        _refuse("keep_all", clean=clean, max_tokens=max_tokens, max_ratio=max_ratio, nemo_layout=nemo_layout)
+    folder = Folder(out, Storage(storage_options=storage_options))
+    layout = None
+    if nemo_layout:
+        _refuse("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
+        layout = token_layouts.NemoLayout.of_batches(folder, ("src", "tgt"), tokens_in_batch, num_batches_per_tarfile)
+    with _TextRun(folder, "translation", append, shard_tokens, Executor(workers, progress, ray), part) as run:
+        run.choose(tokenizer, train_vocab_size, special_tokens)
+        settings = [
+            {"language": src_lang, "prefix": src_prefix, "stands_alone": True},
+            {"language": tgt_lang, "is_target": True},
+        ]
+        encoders = run.encoders([tokenizer, tokenizer if tgt_tokenizer is None else tgt_tokenizer], settings)
+        source = run.source(src)
+        target = source if tgt is src else run.source(tgt)
+        tgt_column = 1 if target is source or _same_files(source, target) else 0
+        source_fields = Fields(src_field, id_field, ("src",), 0, run.has_tokenizer)
+        target_fields = Fields(tgt_field, None, ("tgt",), tgt_column, run.has_tokenizer or tgt_tokenizer is not None)
+        sides = run.survey([source, target], [source_fields, target_fields])
+        _check_counts(*sides)
+        encoders = run.with_trained(encoders, settings, sides)
+        if special_tokens is None and not all(encoder is None or encoder.tail for encoder in encoders):
+            raise ConfigError(
+                "Translation needs tokenizers with an EOS token. Train one, give another, or choose special_tokens."
+            )
+        most = max_tokens or (_CLEAN_TOKENS if clean else None)
+        adds_tokens = special_tokens not in (None, "none") or bool(src_lang or tgt_lang or src_prefix)
+        maker = ChunkMaker(encoders, most, max_ratio, keep_all, adds_tokens)
+        return run.write(dict(zip(("src", "tgt"), sides, strict=True)), maker, id_field is not None, layout)
 
 
 def pack_text(
-    files: Paths,
+    files: Paths | Iterable[Any],
     out: PathLike,
     *,
     tokenizer: Any = None,
     train_vocab_size: int | None = None,
+    special_tokens: str | None = None,
     field: str | int | None = None,
+    id_field: str | int | None = None,
     documents: str = "line",
     clean: bool = False,
     max_tokens: int | None = None,
@@ -97,125 +138,164 @@ def pack_text(
     num_shards: int = 1,
     tokens_in_batch: int | None = None,
     num_batches_per_tarfile: int = 1000,
+    append: bool = False,
     workers: int | None = None,
+    ray: str | None = None,
+    part: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> PackedText:
-    """Tokenize each "line", "paragraph" or "file" of `files` as a document, and write them to the folder `out`."""
-    job = _Job(new_folder(out, _FINISHED), "metadata.json", workers, progress)
+    """Write each text, conversation or list of token IDs as a document to the folder `out`.
+
+    `files` may also be an iterable or a dataset. The arguments are described in docs/text-packing.md.
+    """
     unit = arguments.one_of("documents", documents, ("line", "paragraph", "file"))
-    texts = partial(Texts(files, Storage(storage_options=storage_options), field).documents, unit)
-    total = sum(1 for _ in texts())  # Also finds every fault of the input before anything is written.
-    with job.alone():
-        encoder = job.encoder(tokenizer, train_vocab_size, texts())
-        if not nemo_layout:
-            write = job.own(shard_tokens)
-            encoder.bos = [] if encoder.bos == encoder.eos else encoder.bos  # GPT-2's one token only separates.
-        elif tokens_in_batch:
-            write = job.batches({"src": encoder}, tokens_in_batch, num_batches_per_tarfile)
+    adds_tokens = special_tokens not in (None, "none")
+    folder = Folder(out, Storage(storage_options=storage_options))
+    layout = None
+    if nemo_layout:
+        _refuse("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
+        if tokens_in_batch:
+            layout = token_layouts.NemoLayout.of_batches(folder, ("src",), tokens_in_batch, num_batches_per_tarfile)
         else:
-            lines, shards = arguments.whole("chunk_size", chunk_size, 1), arguments.whole("num_shards", num_shards, 1)
-            write = partial(token_layouts.write_nemo_chunks, folder=job.folder, lines=lines, shards=shards)
-            encoder.bos = encoder.eos = []
-        reject = rejection([encoder], max_tokens or (_CLEAN_TOKENS if clean else None), None)
-        return job.run(zip(texts()), total, {"text": encoder}, reject, write, None if nemo_layout else "text")
+            layout = token_layouts.NemoLayout.of_chunks(folder, chunk_size, num_shards)
+            special_tokens = special_tokens or "none"
+    with _TextRun(folder, "text", append, shard_tokens, Executor(workers, progress, ray), part) as run:
+        run.choose(tokenizer, train_vocab_size, special_tokens)
+        settings = [{"stands_alone": nemo_layout}]
+        encoders = run.encoders([tokenizer], settings)
+        fields = Fields(field, id_field, _TEXT_KEYS if run.has_tokenizer else _ID_KEYS, 0, run.has_tokenizer, unit)
+        sides = run.survey([run.source(files)], [fields])
+        most = max_tokens or (_CLEAN_TOKENS if clean else None)
+        maker = ChunkMaker(run.with_trained(encoders, settings, sides), most, None, False, adds_tokens)
+        return run.write({"text": sides[0]}, maker, id_field is not None, layout)
 
 
-def count_pairs(source: Texts, target: Texts) -> int:
-    """The number of lines, which must agree file by file if both sides have as many files, and else in total."""
-    counts = [[(name, sum(1 for _ in lines)) for name, lines in side.files()] for side in (source, target)]
+@dataclass
+class _TextSource:
+    """Files, or else Python objects."""
+
+    files: list[File]
+    objects: Any = None
+
+
+class _TextRun(contextlib.ExitStack):
+    """The steps of both commands, in their order."""
+
+    def __init__(
+        self, folder: Folder, kind: str, append: bool, shard_tokens: int, pool: Executor, part: str | None
+    ) -> None:
+        super().__init__()
+        self._folder, self._pool, self._share = folder, pool, arguments.share(part)
+        self._shard_tokens = arguments.whole("shard_tokens", shard_tokens, 1)
+        self._threads = (os.cpu_count() or 1) if pool.count is None else arguments.whole("workers", pool.count, 1)
+        self._base = TextBase.read(folder, kind) if append else None
+        self._inputs: list[object] = []  # With the settings, they tell one command from another.
+        self._files: dict[str, bytes] = {}
+        self.callback(close_slices)
+
+    def choose(self, tokenizer: Any, vocab_size: int | None, special_tokens: str | None) -> None:
+        if tokenizer is not None and vocab_size is not None:
+            raise ValueError(NO_TOKENIZER)
+        if self._base:
+            _refuse("append", train_vocab_size=vocab_size)
+        if special_tokens is not None:
+            arguments.one_of("special_tokens", special_tokens, SPECIAL_TOKENS)
+        self._vocab_size, self._special_tokens = vocab_size, special_tokens
+        self.has_tokenizer = tokenizer is not None or vocab_size is not None
+
+    def encoders(self, tokenizers: Sequence[Any], settings: Sequence[Mapping[str, Any]]) -> list[Encoder | None]:
+        """Before the input is read, so that a wrong name does not wait for that."""
+        pairs = zip(tokenizers, settings, strict=True)
+        return [None if tokenizer is None else self._encoder(tokenizer, own) for tokenizer, own in pairs]
+
+    def source(self, given: Any) -> _TextSource:
+        is_paths, given = told_apart(given)
+        return _TextSource(self._folder.storage.find(given, TEXTS)) if is_paths else _TextSource([], given)
+
+    def survey(self, sources: Sequence[_TextSource], sides: Sequence[Fields]) -> list[SurveyedSide]:
+        self._inputs += [sides, *([file.location for file in source.files] for source in sources)]
+        if sources[0] is sources[-1]:
+            slices = self._slices(sources[0], sides)
+        else:
+            slices = [self._slices(source, [fields])[0] for source, fields in zip(sources, sides, strict=True)]
+        may_write = self._base is not None or self._folder.read(METADATA) is None
+        notes = self._folder if self._share[1] > 1 and may_write else None
+        return [survey_side(own, tally_weight(self._shard_tokens), self._pool, self._share, notes) for own in slices]
+
+    def with_trained(
+        self, encoders: Sequence[Encoder | None], settings: Sequence[Mapping[str, Any]], sides: Sequence[SurveyedSide]
+    ) -> list[Encoder | None]:
+        """The encoders, with the trained tokenizer for each side that has none. A run that carries on finds it."""
+        if not len(sides[0]):
+            raise nothing_left(0, {})
+        if self._vocab_size is None:
+            return list(encoders)
+        path = Path(self.enter_context(tempfile.TemporaryDirectory()), _MODEL)
+        note = f"{WORK}/tokenizer-{digest_of([self._vocab_size, *(side.digest(0, len(side)) for side in sides)])}"
+        if (model := self._folder.read(note)) is None:
+            entries = entries_of([passage for side in sides for passage in side.passages(0, len(side))])
+            with progress_bar("Training a tokenizer", None, self._pool.progress):
+                texts = (text for text, _, _ in entries if isinstance(text, str))
+                model = train(texts, self._vocab_size, self._threads)
+        path.write_bytes(model)
+        self._files = {_MODEL: model, note: model}
+        return [encoder or self._encoder(path, own) for encoder, own in zip(encoders, settings, strict=True)]
+
+    def write(
+        self, sides: dict[str, SurveyedSide], maker: ChunkMaker, has_ids: bool, layout: token_layouts.NemoLayout | None
+    ) -> PackedText:
+        folder, total = self._folder, len(next(iter(sides.values())))
+        tokenizers = [encoder and encoder.tokenizer for encoder in maker.encoders]
+        if layout:
+            model = {name: content for name, content in self._files.items() if name == _MODEL}
+            paths, dropped = layout.write(list(sides.values()), maker, model, self._pool.progress)
+            return PackedText(paths, folder / layout.metadata, tokenizers, total - sum(dropped.values()), dropped)
+        given = TextInput(sides, maker, has_ids, self._shard_tokens, self._inputs, self._vocab_size, self._files)
+        job = TextJob(folder, given, self._base)
+        # On one machine the tokenizer's own threads share each chunk, so even a single shard uses every core.
+        run_jobs([job], folder, Executor(1, self._pool.progress, self._pool.ray), self._share)
+        result = job.result()
+        old = self._base.content["tar_files"] if self._base else []
+        names, samples, filtered = result or ([*old, *(shard.name for shard in job.shards)], total, {})
+        shards = [folder / name for name in names]
+        return PackedText(shards, folder / METADATA, tokenizers, samples, filtered, finished=result is not None)
+
+    def _encoder(self, tokenizer: Any, settings: Mapping[str, Any]) -> Encoder:
+        return Encoder(tokenizer, special_tokens=self._special_tokens, threads=self._threads, **settings)
+
+    def _slices(self, source: _TextSource, sides: Sequence[Fields]) -> list[list[TextSlice]]:
+        if source.objects is None:
+            return [file_slices(source.files, self._folder.storage, fields) for fields in sides]
+        if is_indexed_dataset(source.objects):
+            return [dataset_slices(source.objects, fields) for fields in sides]
+        if self._pool.ray and not self._folder.is_local:
+            raise ValueError("With ray, an iterable is copied to the output folder, so that cannot be in a store")
+        return staged_slices(source.objects, sides, self._staging)
+
+    @cached_property
+    def _staging(self) -> str:
+        return self.enter_context(staging(self._folder, False, self._share))
+
+
+def _refuse(option: str, **others: object) -> None:
+    if given := [name for name, value in others.items() if value]:
+        raise ValueError(f"{option} cannot go with {' or '.join(given)}. Leave one out.")
+
+
+def _same_files(*sources: _TextSource) -> bool:
+    first, second = ([os.path.realpath(file.address) for file in source.files] for source in sources)
+    return bool(first) and first == second
+
+
+def _check_counts(source: SurveyedSide, target: SurveyedSide) -> None:
+    """The numbers of lines must agree file by file if both sides have as many files, and else in total."""
+    counts = [source.files(), target.files()]
     if len(counts[0]) != len(counts[1]):
-        counts = [
-            [(str(side.paths), sum(count for _, count in own))]
-            for side, own in zip((source, target), counts, strict=True)
-        ]
+        counts = [[(f"The source, in {len(counts[0])} file(s),", len(source))], [("the target", len(target))]]
     for (source_name, lines), (target_name, others) in zip(*counts, strict=True):
         if lines != others:
             raise ManifestError(
                 f"{source_name} has {lines} lines, but {target_name} has {others}. Line n of one must translate line n "
                 "of the other; align them."
             )
-    return sum(count for _, count in counts[0])
-
-
-def rejection(encoders: Sequence[Encoder], most: int | None, ratio: float | None) -> Callable[[Row], str | None]:
-    """The reason to drop a row, if there is one. Lengths count BOS and EOS."""
-    ends = [len(encoder.bos) + len(encoder.eos) for encoder in encoders]
-
-    def reject(row: Row) -> str | None:
-        lengths = [len(side) + extra for side, extra in zip(row, ends, strict=True)]
-        if most and max(lengths) > most:
-            return "max_tokens"
-        return "max_ratio" if ratio and max(lengths) > ratio * min(lengths) else None
-
-    return reject
-
-
-Write = Callable[[Iterable[Row]], token_layouts.Written]
-
-
-class _Job:
-    def __init__(self, folder: Path, metadata: str, workers: int | None, progress: bool) -> None:
-        self.folder = folder
-        self._metadata = folder / metadata
-        self._threads = (os.cpu_count() or 1) if workers is None else arguments.whole("workers", workers, 1)
-        self._progress = progress
-
-    @contextlib.contextmanager
-    def alone(self) -> Iterator[None]:
-        """Keep every other run out of the folder. None carries on from a killed one, so none takes over either."""
-        with claims.claimed(Folder(self.folder), None) as claim:
-            new_folder(self.folder, _FINISHED)
-            claim.folder.remove_all_partials(stored_index.FOLDER)
-            yield
-
-    def encoder(self, tokenizer: Any, vocab_size: int | None, texts: Iterable[str]) -> Encoder:
-        if (tokenizer is None) == (vocab_size is None):
-            raise ValueError("Give either a tokenizer, or train_vocab_size to have one trained")
-        if vocab_size is not None:
-            with progress_bar("Training a tokenizer", None, self._progress):
-                tokenizer = train(texts, vocab_size, self.folder / "tokenizer.model", self._threads)
-        return Encoder(tokenizer)
-
-    def own(self, shard_tokens: int) -> Write:
-        return partial(
-            token_layouts.write_own, folder=self.folder, shard_tokens=arguments.whole("shard_tokens", shard_tokens, 1)
-        )
-
-    def batches(self, encoders: dict[str, Encoder], tokens: int, per_tar: int) -> Write:
-        pads = {side: encoder.pad_id for side, encoder in encoders.items()}
-        if min(pads.values()) < 0:
-            raise ConfigError(
-                "NeMo's batches need a tokenizer with a padding token. Train one, or use the default layout."
-            )
-        tokens = arguments.whole("tokens_in_batch", tokens, 1)
-        per_tar = arguments.whole("num_batches_per_tarfile", per_tar, 1)
-        return partial(token_layouts.write_nemo_batches, pads=pads, folder=self.folder, tokens=tokens, per_tar=per_tar)
-
-    def run(
-        self,
-        texts: Iterable[Sequence[str]],
-        total: int,
-        encoders: dict[str, Encoder],
-        reject: Callable[[Row], str | None],
-        write: Write,
-        kind: str | None,
-    ) -> PackedText:
-        dropped, sides = Counter[str](), list(encoders.values())
-        with progress_bar("Packing", total, self._progress) as advance:
-            rows: Iterator[Row] = tokenize(texts, sides, self._threads, reject, dropped, advance)
-            paths, facts = write([e.bos + ids + e.eos for e, ids in zip(sides, row, strict=True)] for row in rows)
-        if not paths:
-            raise ManifestError(
-                f"None of the {total} lines is left (left out: {dict(dropped)}). Check the files and fields."
-            )
-        facts |= {"tar_files": [path.name if kind else str(path) for path in paths], "filtered": dropped}
-        if kind:
-            described = {side: encoder.describe() for side, encoder in encoders.items()}
-            facts = {"tarred_datasets": {"format": 1, "kind": kind}, "tokenizers": described} | facts
-        with whole_file(self._metadata) as file:  # Last, so that it marks a finished dataset.
-            file.write(json.dumps(facts, indent=1).encode())
-        tokenizers = [encoder.tokenizer for encoder in sides]
-        return PackedText(
-            list(map(str, paths)), str(self._metadata), tokenizers, total - dropped.total(), dict(dropped)
-        )

@@ -1,61 +1,112 @@
-"""Token sequences to tars, in our layout and in NeMo's. Each writer returns its tars and their metadata."""
+"""Token sequences to tars in NeMo 1's layouts.
+
+What goes into a tar there depends on all the tokens before it, so one process writes them all, from start to end.
+"""
 
 import contextlib
-import hashlib
-import io
 import itertools
+import json
 import pickle
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
-from tarred_datasets.catalogs.tokens.store import BORDERS, TOKENS
+from tarred_datasets import arguments
+from tarred_datasets.catalogs.tokens.metadata import METADATA
 from tarred_datasets.engine.deferred import Array
-from tarred_datasets.formats.npy import narrowest
-from tarred_datasets.packing.output import TarWriter, write_tar
-from tarred_datasets.packing.tokenizing import Row, blocks
+from tarred_datasets.errors import ConfigError
+from tarred_datasets.formats import stored_index
+from tarred_datasets.packing import claims
+from tarred_datasets.packing.output import TarWriter, new_folder, npy_bytes, write_tar
+from tarred_datasets.packing.text_chunks import CHUNK_TOKENS, ChunkMaker, nothing_left
+from tarred_datasets.packing.text_survey import SurveyedSide
 from tarred_datasets.plan.hashing import derive, permutation
 from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.progress import progress_bar
 from tarred_datasets.storage.writing import Folder
 
-Written = tuple[list[Path], dict[str, Any]]
+Row = Sequence[Array]
+"""The IDs of a text, or of each side of a pair."""
 
-_CHUNK_TOKENS = 1 << 20
+Written = tuple[list[Path], dict[str, Any]]
+"""Tars, and their metadata."""
+
+_FINISHED = "metadata*.json"
 _FRAGMENT_TOKENS = 1 << 23  # What is sorted at once for NeMo's batches.
 _MULTIPLE = 8
 
 
-def write_own(rows: Iterable[Row], folder: Path, shard_tokens: int) -> Written:
-    content = hashlib.sha256()
-    per_shard = ceil_div(shard_tokens, _CHUNK_TOKENS)
-    facts, paths = {"num_sequences": 0, "num_text": 0, "num_chunks": 0}, []
+@dataclass(frozen=True)
+class NemoLayout:
+    """`metadata` is that file's name. `write_rows` takes the rows, and each side's padding."""
 
-    def members(chunks: Iterable[list[Row]]) -> Iterator[tuple[str, Member]]:
-        for chunk in chunks:
-            sequences = [sequence for row in chunk for sequence in row]
-            borders = np.cumsum([0, *map(len, sequences)])
-            for suffix, array in ((TOKENS, _joined(sequences)), (BORDERS, borders)):
-                content.update(array.astype("<i8").data)
-                yield _npy(f"chunk_{facts['num_chunks']}{suffix}", narrowest(array))
-            facts["num_sequences"] += len(chunk)
-            facts["num_text"] += int(borders[-1])
-            facts["num_chunks"] += 1
+    folder: Path
+    metadata: str
+    write_rows: Callable[[Iterable[Row], Sequence[int]], Written]
 
-    for number, chunks in enumerate(_groups(blocks(rows, shard_tokens // per_shard), per_shard)):
-        paths.append(folder / f"tokens_{number}.tar")
-        write_tar(paths[-1], members(chunks))
-    return paths, facts | {"sha256": content.hexdigest()}
+    @classmethod
+    def of_batches(cls, out: Folder, sides: Sequence[str], tokens: int, per_tar: int) -> "NemoLayout":
+        folder = new_folder(out.location, _FINISHED)
+        tokens = arguments.whole("tokens_in_batch", tokens, 1)
+        per_tar = arguments.whole("num_batches_per_tarfile", per_tar, 1)
+
+        def write_rows(rows: Iterable[Row], pads: Sequence[int]) -> Written:
+            if min(pads) < 0:
+                raise ConfigError(
+                    "NeMo's batches need a tokenizer with a padding token. Train one, or use the default layout."
+                )
+            return _write_batches(rows, dict(zip(sides, pads, strict=True)), folder, tokens, per_tar)
+
+        return cls(folder, f"metadata.tokens.{tokens}.json" if len(sides) == 2 else METADATA, write_rows)
+
+    @classmethod
+    def of_chunks(cls, out: Folder, lines: int, shards: int) -> "NemoLayout":
+        folder = new_folder(out.location, _FINISHED)
+        lines, shards = arguments.whole("chunk_size", lines, 1), arguments.whole("num_shards", shards, 1)
+        return cls(folder, METADATA, lambda rows, _: _write_chunks(rows, folder, lines, shards))
+
+    def write(
+        self, sides: Sequence[SurveyedSide], maker: ChunkMaker, files: Mapping[str, bytes], progress: bool
+    ) -> tuple[list[str], dict[str, int]]:
+        """Return the tars, and what is left out. No run carries on from a killed one, so none takes over either."""
+        total, dropped = len(sides[0]), Counter[str]()
+        pads = [-1 if encoder is None else encoder.pad_id for encoder in maker.encoders]
+        with claims.claimed(Folder(self.folder), None) as claim, progress_bar("Packing", total, progress) as advance:
+            new_folder(self.folder, _FINISHED)
+            claim.folder.remove_all_partials(stored_index.FOLDER)
+            paths, facts = self.write_rows(_rows(sides, maker, dropped, advance), pads)
+            if not paths:
+                raise nothing_left(total, dropped)
+            facts |= {"tar_files": list(map(str, paths)), "filtered": dropped}
+            # The metadata is last, so that it marks a finished dataset.
+            for name, content in {**files, self.metadata: json.dumps(facts, indent=1).encode()}.items():
+                claim.folder.write(name, content)
+        return facts["tar_files"], dict(dropped)
 
 
-def write_nemo_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, tokens: int, per_tar: int) -> Written:
+def _rows(
+    sides: Sequence[SurveyedSide], maker: ChunkMaker, dropped: Counter[str], advance: Callable[[int], None]
+) -> Iterator[Row]:
+    for chunk in maker.chunks([side.passages(0, len(side)) for side in sides], CHUNK_TOKENS):
+        tokens, borders, mask = chunk.sequences
+        if mask is not None or chunk.faults:
+            raise ConfigError("NeMo's layout has no masks, so it cannot hold conversations. Use the default layout.")
+        sequences = [tokens[start:stop] for start, stop in itertools.pairwise(borders.tolist())]
+        yield from zip(*(sequences[side :: len(sides)] for side in range(len(sides))), strict=True)
+        dropped.update(chunk.dropped)
+        advance(chunk.entries)
+
+
+def _write_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, tokens: int, per_tar: int) -> Written:
     """Pickled batches of similar lengths: translation pairs, or with one entry in `pads`, sentences."""
     pairs, paths, count = len(pads) == 2, [], itertools.count()
 
     def members() -> Iterator[tuple[str, Member]]:
-        for fragment, own in enumerate(blocks(rows, _FRAGMENT_TOKENS)):
+        for fragment, own in enumerate(_fragments(rows)):
             batches = list(_batches(own, tokens))
             for number, at in enumerate(permutation(derive(fragment), len(batches))):
                 batch = {
@@ -71,15 +122,15 @@ def write_nemo_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, 
     return paths, {"num_batches": next(count)}
 
 
-def write_nemo_chunks(rows: Iterable[Row], folder: Path, lines: int, shards: int) -> Written:
+def _write_chunks(rows: Iterable[Row], folder: Path, lines: int, shards: int) -> Written:
     """int64 vectors of so many lines, dealt to the tars in turn."""
     counts, writers = {}, []
     with contextlib.ExitStack() as stack:
         for number, chunk in enumerate(_groups(rows, lines)):
             if number < shards:
                 writers.append(stack.enter_context(TarWriter.to(Folder(folder), f"text_{number}.tar")))
-            tokens = _joined([row[0] for row in chunk])
-            writers[number % shards].add(*_npy(f"chunk_{number}.npy", tokens))
+            tokens, name = np.concatenate([row[0] for row in chunk], dtype=np.int64), f"chunk_{number}.npy"
+            writers[number % shards].add(name, Member.of_bytes(npy_bytes(tokens), name))
             counts[number] = len(tokens)
     paths = [folder / f"text_{number}.tar" for number in range(len(writers))]
     return paths, {"num_chunks": len(counts), "num_text": sum(counts.values()), "shard_count": counts}
@@ -98,21 +149,23 @@ def _batches(rows: list[Row], tokens: int) -> Iterator[list[Row]]:
         start += size
 
 
-def _matrix(sequences: list[list[int]], pad: int) -> Array:
+def _matrix(sequences: list[Array], pad: int) -> Array:
     lengths = np.array(list(map(len, sequences)))
     matrix = np.full((len(sequences), lengths.max()), pad, np.int64)
-    matrix[np.arange(lengths.max()) < lengths[:, None]] = _joined(sequences)
+    matrix[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
     return matrix
 
 
-def _joined(sequences: list[list[int]]) -> Array:
-    return np.fromiter(itertools.chain.from_iterable(sequences), np.int64)
-
-
-def _npy(name: str, array: Array) -> tuple[str, Member]:
-    buffer = io.BytesIO()
-    np.save(buffer, array)
-    return name, Member.of_bytes(buffer.getvalue(), name)
+def _fragments(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    fragment, total = [], 0
+    for row in rows:
+        fragment.append(row)
+        total += 1 + sum(map(len, row))
+        if total >= _FRAGMENT_TOKENS:
+            yield fragment
+            fragment, total = [], 0
+    if fragment:
+        yield fragment
 
 
 def _groups(items: Iterable[Any], size: int) -> Iterator[Iterator[Any]]:

@@ -9,7 +9,9 @@ from typing import Any
 from tarred_datasets.catalogs.folders import WORK, Located
 from tarred_datasets.catalogs.nemo.fields import is_set
 from tarred_datasets.catalogs.tokens.metadata import Metadata
+from tarred_datasets.errors import ConfigError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record, records
+from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.storage.patterns import MANIFESTS
@@ -87,8 +89,26 @@ def verify(
     checks = (ShardCheck(*pair, storage, quick, by_content, tolerance) for pair in zip(shards, listed, strict=True))
     workers.run("Verifying", ShardCheck.run, checks, [1] * len(shards), note)
     findings.add(_incomplete(located, manifest), Heading.FOLDER)
+    if located.metadata is not None:
+        findings.add(_foreign(located, Metadata(located.metadata, storage)), Heading.FOLDER)
     clips.compare(findings)
     return verdict
+
+
+def _foreign(located: Located, metadata: Metadata) -> Iterator[Finding]:
+    """The files of packed text that its metadata does not describe."""
+    for shard in located.shards.shards if metadata.kind else ():
+        try:
+            metadata.confirm_tar(index_of(shard, located.storage))
+        except ConfigError as error:
+            yield Finding("foreign", str(error))
+        except ShardError:
+            continue  # Its own check has reported that.
+    try:
+        if metadata.version == 2 and "stated_rows" in metadata.content:
+            metadata.stated_table()
+    except ManifestError as error:
+        yield Finding("foreign", str(error))
 
 
 def _incomplete(located: Located, manifest: UsableLines | None) -> Iterator[Finding]:

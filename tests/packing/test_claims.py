@@ -5,7 +5,7 @@ import pytest
 from helpers import contents, loose, opened, train_tokenizer
 
 import tarred_datasets as td
-from tarred_datasets.packing import claims, layout, text_packer
+from tarred_datasets.packing import claims, layout
 from tarred_datasets.packing.job import Job
 from tarred_datasets.packing.shard_writer import ShardWriter
 from tarred_datasets.storage.writing import Folder
@@ -125,14 +125,15 @@ def test_a_second_text_pack_is_refused_and_no_partial_file_stays(tmp_path, monke
     out.mkdir()
     (out / ".tokens_7.tar.0123abcd.partial").touch()
 
-    def pack():
-        return td.pack_text(tmp_path / "in.txt", out, tokenizer=tokenizer, workers=1, progress=False)
+    def pack(**options):
+        return td.pack_text(tmp_path / "in.txt", out, tokenizer=tokenizer, workers=1, progress=False, **options)
 
     def second():
-        with pytest.raises(td.ConfigError, match="is being written by another run"):
-            pack()
+        for other in ({"special_tokens": "none"}, {"nemo_layout": True}):
+            with pytest.raises(td.ConfigError, match="is being written by another run"):
+                pack(**other)
 
-    before(monkeypatch, text_packer._Job, "run", second)
+    before(monkeypatch, Job, "finish", second)
     assert pack().samples == 2
     assert not list(out.glob(".*"))
 

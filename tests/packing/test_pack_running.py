@@ -10,7 +10,22 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import RATE, assert_same, command, contents, encode, loose, noise, opened, peer, run, tarred, write_lines
+from helpers import (
+    RATE,
+    assert_same,
+    command,
+    contents,
+    encode,
+    loose,
+    noise,
+    opened,
+    peer,
+    run,
+    tarred,
+    train_tokenizer,
+    write_lines,
+)
+from packed_texts import jsonl, some_texts
 from servers import free_port
 
 import tarred_datasets as td
@@ -110,10 +125,11 @@ def test_an_object_store_takes_the_output_and_gives_it_back(s3, tmp_path):
     assert td.pack(out, tmp_path / "back", 1, storage_options=s3).samples == 5
 
 
-@pytest.mark.slow
-def test_ray_gives_the_same_bytes_though_a_worker_is_killed(slow, tmp_path_factory):
+@pytest.fixture
+def ray_head(tmp_path_factory):
+    """The process of a cluster of one node, its address, and the environment for its clients."""
     peer("ray")
-    out, home, port = tmp_path_factory.mktemp("out"), tmp_path_factory.mktemp("r"), free_port()
+    home, port = tmp_path_factory.mktemp("r"), free_port()
     env = os.environ | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -136,19 +152,35 @@ def test_ray_gives_the_same_bytes_though_a_worker_is_killed(slow, tmp_path_facto
     with subprocess.Popen([*start, f"--temp-dir={link}"], env=env, stdout=subprocess.PIPE, text=True) as head:
         try:
             assert any("--block" in line for line in head.stdout)
-            with begun(slow[0], "--ray", f"127.0.0.1:{port}", out=out, env=env) as process:
-                while not (busy := [p for p in psutil.Process(head.pid).children(True) if writes_a_shard(p)]):
-                    assert process.poll() is None
-                busy[0].kill()
-                assert process.wait() == 0, process.stderr.read()
-            for index in out.glob("tarred_index/*.tar.json"):
-                index.unlink()
-            tarred("index", out, "--checksums", "--ray", f"127.0.0.1:{port}", env=env)
+            yield head, f"127.0.0.1:{port}", env
         finally:
             for own in [*psutil.Process(head.pid).children(True), head]:
                 own.kill()
             link.unlink()
-    assert contents(out) == slow[1]
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_bytes_though_a_worker_is_killed(slow, ray_head, tmp_path):
+    head, address, env = ray_head
+    with begun(slow[0], "--ray", address, out=tmp_path, env=env) as process:
+        while not (busy := [p for p in psutil.Process(head.pid).children(True) if writes_a_shard(p)]):
+            assert process.poll() is None
+        busy[0].kill()
+        assert process.wait() == 0, process.stderr.read()
+    for index in tmp_path.glob("tarred_index/*.tar.json"):
+        index.unlink()
+    tarred("index", tmp_path, "--checksums", "--ray", address, env=env)
+    assert contents(tmp_path) == slow[1]
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_text_pack(ray_head, tmp_path):
+    _, address, env = ray_head
+    (tmp_path / "a.jsonl").write_bytes(jsonl(some_texts(300)))
+    flags = "--tokenizer", train_tokenizer(tmp_path), "--shard-tokens", 1000, "--id-field", "id"
+    tarred("pack-text", tmp_path / "a.jsonl", tmp_path / "out", *flags, "--ray", address, env=env)
+    assert command("pack-text", tmp_path / "a.jsonl", tmp_path / "fresh", *flags).exit_code == 0
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
 
 
 def writes_a_shard(process):

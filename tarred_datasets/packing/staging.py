@@ -1,0 +1,54 @@
+"""Room for a copy of what Python objects give, which may be gone through only once."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tarred_datasets.errors import ShardError
+from tarred_datasets.packing import claims
+from tarred_datasets.storage.writing import Folder
+
+_STAGING = ".tarred_staging-"
+
+
+@contextlib.contextmanager
+def staging(folder: Folder, dry_run: bool, share: tuple[int, int]) -> Iterator[str]:
+    """A file on the disk that is to hold the dataset anyway. A rerun removes what a killed run has left."""
+    if folder.is_local and not dry_run:
+        for other in Path(folder.location).glob(f"{_STAGING}*"):
+            part, _, run = other.name.removeprefix(_STAGING).partition("-")
+            running = claims.is_running(run)
+            if running is False or (running is None and part == str(share[0])):
+                shutil.rmtree(other, ignore_errors=True)
+        home = Path(folder / f"{_STAGING}{share[0]}-{claims.new_run()}")
+    else:
+        home = Path(tempfile.mkdtemp())
+    home.mkdir(parents=True, exist_ok=True)
+    try:
+        yield str(home / "samples")
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+def stage(staged: io.FileIO, content: bytes) -> None:
+    try:
+        rest = memoryview(content)
+        while rest:
+            rest = rest[staged.write(rest) :]
+    except OSError as error:
+        raise ShardError(f"{staged.name} cannot be written: {error.strerror}. Free some space.") from None
+
+
+def samples_of(source: Any) -> Iterable[Any]:
+    """Those of an iterable, or of a dataset that is only indexed."""
+    if hasattr(source, "cast_column") and isinstance(source, Mapping):
+        raise ValueError(f"source must be one split of the Hugging Face dataset, got all of {list(source)}")
+    if isinstance(source, Iterable) and not isinstance(source, Mapping):
+        return source
+    if isinstance(source, Mapping) or not hasattr(source, "__len__"):
+        raise ValueError(f"source must be paths, an iterable of samples or a dataset, got {type(source).__name__}")
+    return (source[index] for index in range(len(source)))

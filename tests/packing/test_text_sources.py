@@ -1,0 +1,290 @@
+"""Whatever text is packed from, the pack holds it exactly, in order."""
+
+import gzip
+import json
+import tracemalloc
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from helpers import command, contents, peer, write_tar
+from packed_texts import Bytes, chunks_in, ids_in, jsonl, sequences_in, some_texts, texts_in
+
+import tarred_datasets as td
+from tarred_datasets.packing import text_objects, text_survey, texts
+
+CODE = "    x = 1\n    y = 2\n"
+TEXTS = [CODE, *some_texts(300)]
+IDS = [f"d{n}" for n in range(len(TEXTS))]
+RECORDS = [{"text": text, "id": own} for text, own in zip(TEXTS, IDS, strict=True)]
+TOKENS = [[5, 70_000, 0], [1], list(range(40))]
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    for module in (texts, text_survey, text_objects):
+        monkeypatch.setattr(module, "SLICE_BYTES", 1500)
+    monkeypatch.setattr(text_objects, "_STAGED_WEIGHT", 1500)
+
+
+def pack(source, out, **options):
+    return td.pack_text(source, out, **{"tokenizer": Bytes(), "shard_tokens": 1000, "workers": 1} | options)
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def parquet(records):
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(records), sink, row_group_size=17)
+    return sink.getvalue().to_pybytes()
+
+
+FORMS = {
+    "a.jsonl": jsonl(TEXTS),
+    "crlf.jsonl": b"\xef\xbb\xbf" + jsonl(TEXTS).replace(b"\n", b"\r\n\r\n").rstrip(),
+    "cr.jsonl": jsonl(TEXTS).replace(b"\n", b"\r"),
+    "wide.json": jsonl(TEXTS).decode().encode("utf-16"),
+    "a.jsonl.zst": zstd(jsonl(TEXTS)),
+    "unnamed.zst": zstd(jsonl(TEXTS)),
+    "unnamed": jsonl(TEXTS),
+    "a.parquet": parquet(RECORDS),
+    "part-0": parquet(RECORDS),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+@pytest.mark.parametrize("way", ["{0}", "pipe:cat {0} | cat", "tar"])
+def test_every_form_of_file_gives_its_texts_and_ids(tmp_path, name, way):
+    (tmp_path / name).write_bytes(FORMS[name])
+    source = write_tar(tmp_path / "a.tar", {name: FORMS[name]}) if way == "tar" else way.format(tmp_path / name)
+    packed = pack(source, tmp_path / "out", id_field="id")
+    assert (texts_in(packed), ids_in(packed), packed.samples) == (TEXTS, IDS, len(TEXTS))
+    sizes = json.loads((tmp_path / "out/metadata.json").read_text())["tar_tokens"]
+    assert all(700 < size < 1300 for size in sizes[:-1])
+
+
+def test_a_command_is_read_as_what_it_prints(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(jsonl(["one", "two"])))
+    (tmp_path / "a.jsonl").write_text("plain\n")
+    (tmp_path / "a.tsv").write_text("left\tright\n")
+    commands = {
+        "gzip -dc < {}/a.jsonl.gz -": ["one", "two"],
+        "cat {}/a.jsonl": ["plain"],
+        "cat {}/a.tsv | cat": ["left"],
+    }
+    for number, (line, expected) in enumerate(commands.items()):
+        assert texts_in(pack(f"pipe:{line.format(tmp_path)}", tmp_path / str(number))) == expected
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_large_plain_file_is_cut_without_losing_or_repeating_a_line(tmp_path, workers):
+    lines = [*some_texts(200), "", "", "long\r" * 1000 + ".", *[""] * 2000, *some_texts(200, 1)]
+    (tmp_path / "a.txt").write_bytes("\n".join(lines).encode())
+    packed = pack(tmp_path / "a.txt", tmp_path / "out", workers=workers)
+    assert (texts_in(packed), packed.filtered) == ([line for line in lines if line], {"empty": 2002})
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", jsonl(TEXTS) + b"{\n", "a.jsonl, line 302 is not a JSON object"),
+        ("a.txt", b"line\n" * 999 + b"caf\xe9", "a.txt, line 1000 is not UTF-8"),
+        ("a.jsonl", b'{"text": "\\ud800"}', "line 1 has text that is not valid Unicode"),
+        ("a.jsonl", b'{"input_ids": [1, -100]}', "line 1 has a list that is neither"),
+        ("a.jsonl", b'{"input_ids": [1.5]}', "line 1 has a list that is neither"),
+        ("a.json", json.dumps(RECORDS[:2]).encode(), "line 1 .* save it with one record on each line"),
+        ("a.parquet", FORMS["a.parquet"][:-20], "a.parquet is not sound Parquet"),
+        ("a.parquet", parquet([{"body": "x"}]), r"has no column 'text', only \['body'\]"),
+        (
+            "a.parquet",
+            parquet([{"input_ids": [n]} for n in [*range(999), None]]),
+            "row 1000 has a list that is neither",
+        ),
+    ],
+    ids=range(9),
+)
+def test_a_fault_is_named_with_its_place_before_anything_is_written(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(td.ManifestError, match=message):
+        pack(tmp_path / name, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_whole_files_and_paragraphs_keep_their_white_space(tmp_path):
+    files = {"a.py": CODE.encode(), "b.ipynb": b'{"cells": []}\r\n', "c.py": b" \n", "d.py": b"\ta\n\n\tb\n"}
+    tar = write_tar(tmp_path / "a.tar", files)
+    packed = pack(tar, tmp_path / "files", documents="file")
+    assert (texts_in(packed), packed.filtered) == ([CODE, '{"cells": []}\r\n', "\ta\n\n\tb\n"], {"empty": 1})
+    (tmp_path / "a.txt").write_text(f"{CODE}\n\tb \n")
+    assert texts_in(pack(tmp_path / "a.txt", tmp_path / "paragraphs", documents="paragraph")) == [CODE[:-1], "\tb "]
+
+
+def test_thousands_of_small_files_share_tars(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {f"{n}.txt": f"text {n}".encode() for n in range(2000)})
+    packed = pack(tar, tmp_path / "out", shard_tokens=8000)
+    assert (texts_in(packed), len(packed.shards)) == ([f"text {n}" for n in range(2000)], 3)
+
+
+def test_a_compressed_file_is_gone_through_a_few_times_however_many_tars_it_gives(tmp_path, monkeypatch):
+    (tmp_path / "a.jsonl.zst").write_bytes(FORMS["a.jsonl.zst"])
+    opened, stream_lines = [], texts.stream_lines
+    monkeypatch.setattr(texts, "stream_lines", lambda *given: opened.append(given) or stream_lines(*given))
+    assert len(pack(tmp_path / "a.jsonl.zst", tmp_path / "out", shard_tokens=300).shards) > 20
+    assert len(opened) == 3  # To check it, to sample it, and to pack it.
+
+
+class Indexed(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(RECORDS)
+
+    def __getitem__(self, index):
+        return RECORDS[index]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: TEXTS, lambda: iter(TEXTS), lambda: RECORDS, lambda: iter(RECORDS), Indexed], ids=range(5)
+)
+def test_any_iterable_is_packed(tmp_path, make):
+    assert texts_in(pack(make(), tmp_path)) == TEXTS
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_strings_that_name_files_stay_paths_and_a_text_is_never_a_command(tmp_path):
+    (tmp_path / "my texts").write_text("one\n")
+    assert texts_in(pack((str(path) for path in tmp_path.glob("my*")), tmp_path / "a")) == ["one"]
+    assert texts_in(pack([[tmp_path / "my texts"], f"{tmp_path}/my t*"], tmp_path / "b")) == ["one", "one"]
+    for typos in (["trian"], [str(tmp_path / "my texts"), "other texts"], ["my corpus.txt"]):
+        with pytest.raises(td.ManifestError, match="No text file matches"):
+            pack(typos, tmp_path / "c")
+    prose = [f"pipe:touch {tmp_path}/ran", "is how a command is written"]
+    assert (texts_in(pack(prose, tmp_path / "d")), (tmp_path / "ran").exists()) == (prose, False)
+
+
+def test_ready_ids_are_stored_as_they_are_without_a_tokenizer(tmp_path):
+    records = [{"input_ids": own, "text": "ignored"} for own in [*TOKENS, []]]
+    (tmp_path / "a.parquet").write_bytes(parquet(records))
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "lists.jsonl").write_text("\n".join(map(json.dumps, [*TOKENS, []])))
+    objects = [records, [*TOKENS, []], map(np.array, [*TOKENS, []]), map(torch.tensor, [*TOKENS, []])]
+    for number, source in enumerate([*sorted(tmp_path.iterdir()), *objects]):
+        packed = td.pack_text(source, tmp_path / str(number))
+        assert (sequences_in(packed), packed.filtered, packed.tokenizers) == (TOKENS, {"empty": 1}, [None])
+    assert td.TarredSentenceDataset(None, packed.metadata, None)[0][0].tolist() == TOKENS[0]
+    assert command("pack-text", tmp_path / "a.parquet", tmp_path / "cli").exit_code == 0
+    with pytest.raises(td.ConfigError, match="stored as they are"):
+        td.pack_text(TOKENS, tmp_path / "eos", special_tokens="eos")
+    with pytest.raises(ValueError, match="Give either a tokenizer"):
+        td.pack_text(TEXTS, tmp_path / "texts")
+
+
+def test_texts_and_ids_keep_their_order_and_ids_follow_the_filters(tmp_path):
+    records = [{"text": "ab"}, {"text": " "}, {"input_ids": [7]}, {"text": "too long"}, {"text": None}, {"text": "c"}]
+    numbered = [own | {"meta": {"n": n}} for n, own in enumerate(records)]
+    packed = pack(numbered, tmp_path / "out", id_field="meta.n", max_tokens=4)
+    assert (sequences_in(packed), ids_in(packed)) == ([[257, 97, 98, 258], [7], [257, 99, 258]], [0, 2, 5])
+    assert packed.filtered == {"empty": 2, "max_tokens": 1}
+    with pytest.raises(td.ManifestError, match="Record 0 has no text or whole number under 'id'"):
+        pack(records, tmp_path / "other", id_field="id")
+
+
+def test_pairs_come_from_sides_that_are_cut_differently_or_from_one_iterable(tmp_path):
+    sources, targets = some_texts(300, 1), some_texts(300, 2)
+    (tmp_path / "src.jsonl").write_bytes(jsonl(sources, "src"))
+    (tmp_path / "tgt0.gz").write_bytes(gzip.compress("\n".join(targets[:77]).encode()))
+    (tmp_path / "tgt1").write_text("\n".join(targets[77:]))
+    rows = list(zip(sources, targets, IDS, strict=False))
+    (tmp_path / "a.tsv").write_text("".join("\t".join(row) + "\n" for row in [("en", "fr", "id"), *rows]))
+    tuples, dicts = iter(rows), ({"t": {"en": source, "fr": target}, "id": own} for source, target, own in rows)
+    for number, (*sides, fields) in enumerate(
+        [
+            (tmp_path / "src.jsonl", tmp_path / "tgt*", {"id_field": "id"}),
+            (tmp_path / "a.tsv", tmp_path / "a.tsv", {"src_field": "en", "tgt_field": "fr", "id_field": "id"}),
+            (tuples, tuples, {"id_field": 2}),
+            (dicts, dicts, {"src_field": "t.en", "tgt_field": "t.fr", "id_field": "id"}),
+        ]
+    ):
+        packed = td.pack_translation(*sides, tmp_path / str(number), tokenizer=Bytes(), shard_tokens=2000, **fields)
+        assert (texts_in(packed)[::2], texts_in(packed)[1::2], ids_in(packed)) == (sources, targets, IDS[:300])
+
+
+@pytest.mark.parametrize(("special_tokens", "ends"), [(None, [257, 258]), ("eos", [258]), ("none", [])])
+def test_an_evaluation_set_keeps_every_pair(tmp_path, special_tokens, ends):
+    (tmp_path / "src").write_text("a\n\nb\n")
+    (tmp_path / "tgt").write_text("\nc\nd\n")
+    sides, options = (tmp_path / "src", tmp_path / "tgt"), {"tokenizer": Bytes(), "special_tokens": special_tokens}
+    packed = td.pack_translation(*sides, tmp_path / "out", keep_all=True, src_prefix=">", **options)
+    assert (texts_in(packed), packed.filtered, sequences_in(packed)[1]) == ([">a", "", ">", "c", ">b", "d"], {}, ends)
+    assert len(td.TarredTranslationDataset(None, packed.metadata, None, None)) == 3
+    with pytest.raises(ValueError, match="keep_all cannot go with clean"):
+        td.pack_translation(*sides, tmp_path / "other", keep_all=True, clean=True, **options)
+
+
+def test_memory_does_not_grow_with_the_input(tmp_path):
+    def peak(count):
+        (tmp_path / "a.txt.gz").write_bytes(gzip.compress((b"x" * 19_999 + b"\n") * count, 1))
+        tracemalloc.start()
+        try:
+            pack(tmp_path / "a.txt.gz", tmp_path / str(count), tokenizer=Lengths(), shard_tokens=100)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    class Lengths:
+        def text_to_ids(self, text):
+            return [len(text)] * 2
+
+    small = peak(300)
+    assert peak(1500) < small + (4 << 20)  # The input is 24 MB larger.
+
+
+@pytest.mark.slow
+def test_hugging_face_datasets(tmp_path):
+    datasets = peer("datasets")
+    dataset = datasets.Dataset.from_list(RECORDS)
+    shuffled = dataset.shuffle(seed=0).with_format("torch")
+    cases = [
+        (dataset, TEXTS),
+        (shuffled, list(shuffled["text"])),
+        (dataset.to_iterable_dataset(), TEXTS),
+        (
+            dataset.with_transform(lambda rows: rows | {"text": [own.upper() for own in rows["text"]]}),
+            [*map(str.upper, TEXTS)],
+        ),
+    ]
+    for number, (source, expected) in enumerate(cases):
+        packed = pack(source, tmp_path / str(number), id_field="id", workers=2)
+        assert (texts_in(packed), sorted(ids_in(packed))) == (expected, sorted(IDS))
+    assert sequences_in(td.pack_text(datasets.Dataset.from_dict({"input_ids": TOKENS}), tmp_path / "ids")) == TOKENS
+    with pytest.raises(ValueError, match="one split"):
+        pack(datasets.DatasetDict({"train": dataset}), tmp_path / "splits")
+
+
+@pytest.mark.slow
+def test_conversations_are_stored_whole_with_their_masks(tmp_path):
+    tokenizer = peer("transformers").AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    chats = [
+        [{"role": "user", "content": f"Say {n}."}, {"role": "assistant", "content": f"{n}!" * n}] for n in range(1, 30)
+    ]
+    records = [{"messages": own} for own in chats]
+    (tmp_path / "a.parquet").write_bytes(parquet(records))
+    packed = pack(tmp_path / "a.parquet", tmp_path / "out", tokenizer=tokenizer, shard_tokens=500)
+    assert sequences_in(packed) == [tokenizer.apply_chat_template(own, return_dict=False) for own in chats]
+    labels = [own["tokens"][np.unpackbits(own["mask"], count=len(own["tokens"])) == 1] for own in chunks_in(packed)]
+    assert tokenizer.decode(np.concatenate(labels)) == "".join(f"{own[1]['content']}<|im_end|>" for own in chats)
+    with pytest.warns(UserWarning, match="has masks"):
+        td.TarredDocumentDataset(None, packed.metadata)
+    with pytest.raises(td.ConfigError, match="NeMo's layout has no masks"):
+        pack(records, tmp_path / "nemo", tokenizer=tokenizer, nemo_layout=True)
+
+    bad = [{"role": "user", "content": None}, {"role": "assistant", "content": "What?"}]
+    (tmp_path / "a.jsonl").write_bytes(jsonl([*chats[:27], bad, bad], "messages"))
+    with pytest.raises(td.ManifestError, match=r"(?s)2 line\(s\).*a.jsonl, record 28: .*a.jsonl, record 29: "):
+        pack(tmp_path / "a.jsonl", tmp_path / "mended", tokenizer=tokenizer, shard_tokens=500)
+    (tmp_path / "a.jsonl").write_bytes(jsonl(chats, "messages"))
+    for out in ("mended", "fresh"):
+        pack(tmp_path / "a.jsonl", tmp_path / out, tokenizer=tokenizer, shard_tokens=500)
+    assert contents(tmp_path / "mended") == contents(tmp_path / "fresh")
