@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tarred_datasets.cli.datasets import dataset_or_config, names_config, open_config, open_speech, open_tokens
-from tarred_datasets.cli.plan_documents import has_documents, print_documents
+from tarred_datasets.cli.plan_documents import print_documents
 from tarred_datasets.cli.plan_sources import print_run, run_of
 from tarred_datasets.cli.terminal import dataset_options, json_option, plain, report_filtered, table
 
@@ -94,7 +94,7 @@ def plan(
     account: dict[str, str] = {}
     if names_config(dataset, section, overrides, options):
         loaders, account = open_config(dataset, section, overrides, world_size, steps)
-        if tokenizer is not None and not all(has_documents(loader.dataset) for loader in loaders.values()):
+        if tokenizer is not None and not all(loader.dataset.engine_traits.has_documents for loader in loaders.values()):
             raise click.UsageError(f"With a config, give tokenizer as an override, such as {section}.tokenizer=...")
     else:
         opened = _opened(dataset, tokenizer, options)
@@ -150,14 +150,18 @@ def _report(
         ranks, columns = ranks[:_FEW_RANKS], _COLUMNS[1:-1] if walked <= _MOST_WALKED else ("steps", "drops")
 
     rows: list[dict[str, Any]] = []
-    decoder = open_tokenizer(tokenizer) if tokenizer and step is not None and has_documents(loader.dataset) else None
+    decoder = (
+        open_tokenizer(tokenizer)
+        if tokenizer and step is not None and loader.dataset.engine_traits.has_documents
+        else None
+    )
     for number in ranks:
         planned = loader.plan(epoch, rank=number)
         if step is None:
             rows.append({"rank": number} | {name: getattr(planned, name) for name in columns})
         else:
             rows.append({"rank": number, "step": step, "file_ids": planned.file_ids(step)})
-            if has_documents(loader.dataset):
+            if loader.dataset.engine_traits.has_documents:
                 rows[-1]["documents"] = planned.documents(step, decoder)
 
     report = {"epoch": epoch, "world_size": world_size, "filtered": loader.stats.filtered, "ranks": rows}

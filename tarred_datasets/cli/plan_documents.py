@@ -1,19 +1,10 @@
 """The documents of a step, for `tarred plan`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tarred_datasets.cli.terminal import line, plain
-
-if TYPE_CHECKING:
-    from tarred_datasets.engine.dataset import Dataset
-
-
-def has_documents(dataset: "Dataset") -> bool:
-    from tarred_datasets.datasets.tokens.causal import TokenDataset
-
-    return isinstance(dataset._sources().sources[0].dataset, TokenDataset)
 
 
 def print_documents(ranks: list[dict[str, Any]]) -> None:

@@ -78,6 +78,10 @@ class Context:
         return seeded_from(self.rng, self._notices)
 
 
+def lap_of(context: Context) -> Lap:
+    return context._lap
+
+
 def key_in(source: str | None, key: str) -> str:
     return key if source is None else f"{source}/{key}"
 

@@ -137,8 +137,8 @@ class Dataset(IterableDataset[Any], ABC):
         return other
 
     def _at_length(self, length: int) -> Self:
-        """The same data in rows of another length, as far as it refits them."""
-        return self
+        """The same data in rows of another length, as far as it refits them. A subclass arranges this copy."""
+        return self if self.engine_traits.refit_length is None else self._copy()
 
     def _split_key(self, key: str) -> tuple[str, Lap]:
         return (key, UNSHUFFLED) if self.engine_traits.refit_length is None else split_key(key)

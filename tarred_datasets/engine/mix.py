@@ -263,6 +263,7 @@ def _shared_traits(leaves: list[CatalogDataset]) -> Traits:
     return Traits(
         sample_rate=each[0].sample_rate,
         refit_length=next(filter(None, (traits.refit_length for traits in each)), None),
+        has_documents=each[0].has_documents,
         whole_batches=each[0].whole_batches,
         padded_costs=each[0].padded_costs,
         least_window=max(traits.least_window for traits in each),

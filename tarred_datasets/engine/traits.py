@@ -2,7 +2,20 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from tarred_datasets.plan.laps import Lap
+from tarred_datasets.storage.files import OpenFiles
+
+
+class Together(NamedTuple):
+    """The rows that a batch has of one source, with the lap of each. `warn` takes a topic and a message."""
+
+    rows: list[int]
+    laps: list[Lap]
+    files: OpenFiles
+    source: str | None
+    warn: Callable[[str, str], object]
 
 
 @dataclass(frozen=True)
@@ -28,14 +41,17 @@ class Traits:
     sample_rate: int | None = None
     """What `features` must be built for."""
 
-    load_together: Callable[..., Sequence[Any] | None] | None = None
-    """What `load` would give for some rows, from the dataset, those, `OpenFiles`, a source's name and a way to warn.
+    load_together: Callable[[Any, Together], Sequence[Any] | None] | None = None
+    """What `load` would give for some rows, from the dataset and a `Together`.
 
     It takes each step for all rows before the next, which is much quicker. None sends the rows through `load`.
     """
 
     refit_length: int | None = None
     """The length of the rows, if each lap forms them anew. A state can then be taken over to another length."""
+
+    has_documents: bool = False
+    """Whether a plan can tell the documents of a step."""
 
     whole_batches: bool = False
     """Whether each sample is a batch already, so that a Loader needs no cap."""

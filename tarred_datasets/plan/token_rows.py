@@ -28,14 +28,14 @@ class Ranges(NamedTuple):
         return Ranges(self.starts[which], self.stops[which])
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Row i is made of the `pieces` from `bounds[i]` to before `bounds[i + 1]`."""
 
     pieces: Ranges
     bounds: Ints
 
     @classmethod
-    def of(cls, pieces: Ranges, rows: Ints) -> "Layout":
+    def of(cls, pieces: Ranges, rows: Ints) -> "RowLayout":
         """From the row of each piece. Pieces keep their order within a row, and rows without any are left out."""
         counts = np.bincount(rows)
         return cls(pieces.chosen(np.argsort(rows, kind="stable")), _sums(counts[counts > 0]))
@@ -61,7 +61,7 @@ class Packing:
         """The rows of a block of whole documents with these borders, in any lap."""
         return rows_of_documents(self._kept(borders).sizes, self.length)
 
-    def layout(self, borders: Ints, block: int, lap: Lap) -> Layout:
+    def layout(self, borders: Ints, block: int, lap: Lap) -> RowLayout:
         """`borders` are those of the block's documents, or without `whole_documents`, its start and its end."""
         subseed = None if lap.seed is None else derive(lap.seed, Use.FIT, lap.number, block)
         read = Ranges(np.empty(0, np.int64), np.empty(0, np.int64))
@@ -71,7 +71,7 @@ class Packing:
             read = Ranges(*map(np.concatenate, zip(read, earlier.pieces.chosen(is_read), strict=True)))
         return self._of_unread(borders, read, subseed)
 
-    def _of_unread(self, borders: Ints, read: Ranges, subseed: int | None) -> Layout:
+    def _of_unread(self, borders: Ints, read: Ranges, subseed: int | None) -> RowLayout:
         """It never has more rows than the whole block, since the plan has no more places for them."""
         arrange = _fitted if self.whole_documents else _concatenated
         documents = self._kept(borders)
@@ -82,14 +82,14 @@ class Packing:
             return layout
         whole = arrange(documents, self.length, subseed)  # Fewer pieces can happen to fit worse.
         pieces, origins = _without(whole.pieces, read)
-        return Layout.of(pieces, whole.row_of_piece[origins])
+        return RowLayout.of(pieces, whole.row_of_piece[origins])
 
     def _kept(self, borders: Ints) -> Ranges:
         documents = Ranges(borders[:-1], borders[1:])
         return documents.chosen(documents.sizes <= self.length) if self.drop and self.whole_documents else documents
 
 
-def _fitted(documents: Ranges, length: int, subseed: int | None) -> Layout:
+def _fitted(documents: Ranges, length: int, subseed: int | None) -> RowLayout:
     counts = ceil_div(documents.sizes, length)
     offsets = spell_ranges(np.zeros_like(counts), counts).astype(np.int64) * length
     starts = np.repeat(documents.starts, counts) + offsets
@@ -102,20 +102,20 @@ def _fitted(documents: Ranges, length: int, subseed: int | None) -> Layout:
     # A rank takes neighbouring rows, so their order must not tell what they hold. Unshuffled, it follows the data.
     first_pieces = np.unique(rows, return_index=True)[1]
     numbers = first_pieces if subseed is None else permutation(derive(subseed, Use.FIT), len(first_pieces))
-    return Layout.of(pieces, numbers[rows])
+    return RowLayout.of(pieces, numbers[rows])
 
 
-def _concatenated(ranges: Ranges, length: int, subseed: int | None) -> Layout:
+def _concatenated(ranges: Ranges, length: int, subseed: int | None) -> RowLayout:
     """The ranges are taken as a ring. A subseed moves the first cut, and the tokens before it then come last."""
     before = _sums(ranges.sizes)
     if not (total := int(before[-1])):
-        return Layout(ranges, before[:1])
+        return RowLayout(ranges, before[:1])
     first = 0 if subseed is None else subseed % min(length, total)
     cuts = np.union1d(np.arange(0, total, length), (before[:-1] - first) % total)  # In the order of the rows.
     places = (cuts + first) % total
     numbers = np.searchsorted(before, places, side="right") - 1
     starts = ranges.starts[numbers] + places - before[numbers]
-    return Layout.of(Ranges(starts, starts + np.diff(cuts, append=total)), cuts // length)
+    return RowLayout.of(Ranges(starts, starts + np.diff(cuts, append=total)), cuts // length)
 
 
 def _without(ranges: Ranges, gone: Ranges) -> tuple[Ranges, Ints]:

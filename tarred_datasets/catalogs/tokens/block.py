@@ -74,7 +74,7 @@ class TokenBlock:
             self._run_starts.append(self._run_starts[-1] + run.stop - run.first)
             self._starts[-1:] = run.borders.tolist()
         self._parts: list[TokenPart | None] = [None] * self._run_starts[-1]
-        self._is_masked = any(run.group.table.column.masked[run.first : run.stop].any() for run in runs)
+        self.is_masked = any(run.group.table.column.masked[run.first : run.stop].any() for run in runs)
 
     def borders(self, files: OpenFiles) -> Ints:
         """The start of each document that starts in the block and is not empty, then the end of the last."""
@@ -102,7 +102,7 @@ class TokenBlock:
 
     def mask(self, start: int, stop: int, files: OpenFiles) -> Array | None:
         """True where a token is a label. None stands for all of them."""
-        if not self._is_masked:
+        if not self.is_masked:
             return None
         mask = np.ones(stop - start, bool)
         for part, origin, low, high in self._pieces(start, stop):

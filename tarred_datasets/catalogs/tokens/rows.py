@@ -16,7 +16,7 @@ from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import ConfigError, NothingLeft, ShardError
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.laps import Lap
-from tarred_datasets.plan.token_rows import Layout, Packing
+from tarred_datasets.plan.token_rows import Packing, RowLayout
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, Span
 
@@ -29,15 +29,18 @@ _IDLE_ROWS = 4096
 _MOST_OPEN = 512  # For rows that are read in no planned order.
 _MOST_LAPS = 2  # Of one block at a time: one that ends and one that begins.
 
+_Arranged = tuple[list[int], Ints]
+"""A block's pieces as rows of a start and a stop, after where each row's pieces begin among them."""
+
 
 class _BlockCatalog(Catalog):
     def __init__(self, stream: TokenStream, starts: list[int]) -> None:
-        self._stream = stream
+        numbers = np.searchsorted(stream.bounds, stream.blocks[:-1], side="right") - 1
+        self._files = list(map(stream.files.__getitem__, numbers.tolist()))
         self._starts = starts
 
     def shards(self) -> list[File]:
-        numbers = np.searchsorted(self._stream.bounds, self._stream.blocks[:-1], side="right") - 1
-        return list(map(self._stream.files.__getitem__, numbers.tolist()))
+        return self._files
 
     def summary(self, shard: int) -> Mapping[str, Any]:
         return {"rows": self._starts[shard + 1] - self._starts[shard]}
@@ -50,9 +53,7 @@ class _BlockCatalog(Catalog):
 
     def members(self, shard: int, row: int) -> Spans:
         """Only the lap decides a row's bytes, so this just names the file where its block starts."""
-        file = self._shard_files[shard]
-        assert file is not None
-        return {_MEMBER: Span(file, 0, 0, "")}
+        return {_MEMBER: Span(self._files[shard], 0, 0, "")}
 
 
 class _OpenBlock:
@@ -60,7 +61,7 @@ class _OpenBlock:
 
     def __init__(self, tokens: TokenBlock) -> None:
         self.tokens = tokens
-        self.laps: dict[Lap, tuple[list[int], list[int], list[int]]] = {}
+        self.laps: dict[Lap, _Arranged] = {}
         self.used_at = 0
 
 
@@ -89,21 +90,14 @@ class TokenRows(Rows):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}
 
-    def pieces(self, row: int, lap: Lap, files: OpenFiles) -> tuple[TokenBlock, list[int], list[int]]:
+    def pieces(self, row: int, lap: Lap, files: OpenFiles) -> tuple[TokenBlock, list[list[int]]]:
         """The row's block, and where each of its pieces starts and stops."""
         shard, _ = self.locate(row)
         block = self._block(shard, files)
-        bounds, starts, stops = block.laps.get(lap) or self._arrange(block, shard, lap, files)
+        bounds, ranges = block.laps.get(lap) or self._arrange(block, shard, lap, files)
         if (number := row - self.starts[shard + 1] + len(bounds) - 1) < 0:
             raise KeyError(f"Row {row} was read at another length in this lap. Use a key that a plan gave.")
-        first, stop = bounds[number], bounds[number + 1]
-        return block.tokens, starts[first:stop], stops[first:stop]
-
-    def members(self, row: int, files: OpenFiles) -> dict[str, Member]:
-        """As the catalog gives it. A row is read so quickly that the way by its contract would show."""
-        file = self.shards[self.locate(row)[0]]
-        assert file is not None
-        return {_MEMBER: Member(files, file, "", 0, 0)}
+        return block.tokens, ranges[bounds[number] : bounds[number + 1]].tolist()
 
     def shard_members(self, shard: int, files: OpenFiles) -> list[Member]:
         return self.stream.extent(shard, files)
@@ -113,9 +107,9 @@ class TokenRows(Rows):
             return self._layout(self.stream.open(shard, files), shard, lap, files).rows
 
     def documents(self, row: int, lap: Lap, files: OpenFiles) -> list[dict[str, Any]]:
-        block, starts, stops = self.pieces(row, lap, files)
+        block, ranges = self.pieces(row, lap, files)
         found, position = [], 0
-        for start, stop in zip(starts, stops, strict=True):
+        for start, stop in ranges:
             for document in block.documents(start, stop, files):
                 first, end = max(document.start, start), min(document.stop, stop)
                 found.append(
@@ -159,19 +153,17 @@ class TokenRows(Rows):
         block.used_at = self._rows_read
         return block
 
-    def _arrange(
-        self, block: _OpenBlock, shard: int, lap: Lap, files: OpenFiles
-    ) -> tuple[list[int], list[int], list[int]]:
+    def _arrange(self, block: _OpenBlock, shard: int, lap: Lap, files: OpenFiles) -> _Arranged:
         layout, planned = self._layout(block.tokens, shard, lap, files), self.starts[shard + 1] - self.starts[shard]
         if layout.rows != planned and not lap.rests:
             raise ShardError(
                 f"The documents from token {self.stream.blocks[shard]:,}, in {self.shard_name(shard)}, give "
                 f"{layout.rows} rows, and {planned} were planned for. Restore the files, or run `tarred cache --clear`."
             )
-        arranged = layout.bounds.tolist(), layout.pieces.starts.tolist(), layout.pieces.stops.tolist()
+        arranged = layout.bounds.tolist(), np.column_stack(layout.pieces)
         block.laps = dict([*block.laps.items(), (lap, arranged)][-_MOST_LAPS:])
         return arranged
 
-    def _layout(self, block: TokenBlock, shard: int, lap: Lap, files: OpenFiles) -> Layout:
+    def _layout(self, block: TokenBlock, shard: int, lap: Lap, files: OpenFiles) -> RowLayout:
         borders = block.borders(files) if self.packing.whole_documents else self.stream.blocks[shard : shard + 2]
         return self.packing.layout(borders, shard, lap)

@@ -25,7 +25,7 @@ from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
 from tarred_datasets.engine.lines import FILE_ID, Line, LineBatch
 from tarred_datasets.engine.reading.reader import DATA_FAULTS
-from tarred_datasets.engine.traits import Traits
+from tarred_datasets.engine.traits import Together, Traits
 from tarred_datasets.errors import DecodeError, ManifestError, TarredError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.files import OpenFiles
@@ -84,11 +84,12 @@ class SpeechDataset(TarredDataset):
         """An unfinished sample."""
         raise NotImplementedError
 
-    def _load_together(self, rows: list[int], files: OpenFiles, source: str | None, warn: Warn) -> Sequence[Any] | None:
+    def _load_together(self, together: Together) -> Sequence[Any] | None:
         """Only where no step needs a sample's context."""
         plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
         if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
             return None
+        rows, _, files, source, warn = together
         manifest, (members, lines) = self.rows.manifest, self.rows.together(rows, files)
         offsets = lines.values("offset") if "offset" in manifest.names else [math.nan] * len(rows)
         durations = [0.0] * len(rows) if manifest.whole_clips else lines.values("duration")

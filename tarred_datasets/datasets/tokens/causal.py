@@ -1,5 +1,6 @@
 """Token files of any format as rows for a causal language model."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,11 +16,12 @@ from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.tokens.causal_batches import TokenRow, batch_of, batch_of_finished, flash_attention_keys
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.padding import Allocate
-from tarred_datasets.engine.context import Context
+from tarred_datasets.engine.context import Context, lap_of
 from tarred_datasets.engine.costs import Cost, ShardCost
-from tarred_datasets.engine.traits import Traits
+from tarred_datasets.engine.traits import Together, Traits
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
+from tarred_datasets.plan.laps import Lap
 from tarred_datasets.plan.token_rows import Packing
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
@@ -94,14 +96,8 @@ class TokenDataset(TarredDataset):
         return super().cost(name)
 
     def load(self, row: int, member: Member, context: Context) -> TokenRow:
-        files = member.files
-        assert isinstance(files, OpenFiles)
-        block, starts, stops = self.rows.pieces(row, context._lap, files)
-        pieces, masks = [], []
-        for start, stop in zip(starts, stops, strict=True):
-            pieces.append(block.read(start, stop, files))
-            masks.append(block.mask(start, stop, files))
-        return TokenRow(pieces, masks, self.rows.packing.whole_documents, self.pad_id)
+        assert isinstance(member.files, OpenFiles)
+        return self._read(row, lap_of(context), member.files)
 
     def finish(self, sample: Any) -> Any:
         if not isinstance(sample, TokenRow):
@@ -116,20 +112,31 @@ class TokenDataset(TarredDataset):
             batch = batch_of_finished(list(map(self.finish, samples)), allocate)
         return batch | flash_attention_keys(batch["position_ids"]) if self.cu_seqlens else batch
 
+    def _load_together(self, together: Together) -> list[TokenRow] | None:
+        if getattr(self.load, "__func__", None) is not TokenDataset.load:
+            return None
+        return list(map(self._read, together.rows, together.laps, itertools.repeat(together.files)))
+
+    def _read(self, row: int, lap: Lap, files: OpenFiles) -> TokenRow:
+        block, ranges = self.rows.pieces(row, lap, files)
+        pieces = [block.read(start, stop, files) for start, stop in ranges]
+        masks = [block.mask(start, stop, files) for start, stop in ranges] if block.is_masked else None
+        return TokenRow(pieces, masks, self.rows.packing.whole_documents, self.pad_id)
+
     def _arrange(self, stream: TokenStream, packing: Packing) -> None:
         self.rows = TokenRows(stream, packing)
         self._positions = np.arange(packing.length)
         self.engine_traits = Traits(
             f"rows of {packing.length} tokens with cu_seqlens={self.cu_seqlens}",
             None if stream.metadata is None else partial(stream.metadata.encodings, ["text"]),
+            load_together=TokenDataset._load_together,
             refit_length=packing.length,
+            has_documents=True,
         )
 
     def _at_length(self, length: int) -> Self:
-        if self.engine_traits.refit_length is None:
-            return self
-        other = self._copy()
-        other._arrange(self.rows.stream, replace(self.rows.packing, length=length))
+        if (other := super()._at_length(length)) is not self:
+            other._arrange(self.rows.stream, replace(self.rows.packing, length=length))
         return other
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:

@@ -20,7 +20,7 @@ class TokenRow:
     """A row as it was read. With `apart`, its pieces are documents. `masks` has the labels of each, unless all are."""
 
     pieces: list[Array]
-    masks: list[Array | None]
+    masks: list[Array | None] | None
     apart: bool
     pad_id: int
 
@@ -29,33 +29,40 @@ def batch_of(rows: Sequence[TokenRow], positions: Array, allocate: Allocate) -> 
     """`positions` counts up to the length. Padding after documents is numbered as one more of them."""
     length = len(positions)
     fields = ids, position_ids, labels = [allocate((len(rows), length), np.int64) for _ in _NAMES]
-    flat_ids, flat_positions = ids.reshape(-1), position_ids.reshape(-1)
-    position_ids[:] = positions
-    ignored: list[int] = []
-    masked: list[tuple[slice, Array | bool]] = []
+    pieces: list[Array] = []
+    counting: list[Array] = []
+    firsts: list[int] = []
+    paddings: list[slice] = []
     for number, row in enumerate(rows):
         at, end = number * length, (number + 1) * length
-        for piece, mask in zip(row.pieces, row.masks, strict=True):
-            own = slice(at, at + len(piece))
-            flat_ids[own] = piece
+        pieces += row.pieces
+        for size in map(len, row.pieces):
             if row.apart:
-                flat_positions[own] = positions[: len(piece)]
-                ignored.append(at)
-            if mask is not None:
-                masked.append((own, ~mask))
-            at = own.stop
+                counting.append(positions[:size])
+                firsts.append(at)
+            at += size
         if at < end:
-            flat_ids[at:end] = row.pad_id
-            masked.append((slice(at, end), True))
-            if row.apart:
-                flat_positions[at:end] = positions[: end - at]
+            pieces.append(np.full(end - at, row.pad_id))
+            paddings.append(slice(at, end))
+        counting.append(positions[: end - at] if row.apart else positions)
+    np.concatenate(pieces, out=ids.reshape(-1))
+    np.concatenate(counting, out=position_ids.reshape(-1))
     labels[:] = ids
     flat_labels = labels.reshape(-1)
-    if ignored:
+    for ignored in [firsts, *paddings] if firsts else paddings:
         flat_labels[ignored] = IGNORED
-    for own, where in masked:
-        np.copyto(flat_labels[own], IGNORED, where=where)
+    for number, row in enumerate(rows):
+        if row.masks is not None:
+            _apply_masks(labels[number], row.pieces, row.masks)
     return dict(zip(_NAMES, map(torch.from_numpy, fields), strict=True))
+
+
+def _apply_masks(labels: Array, pieces: list[Array], masks: list[Array | None]) -> None:
+    at = 0
+    for piece, mask in zip(pieces, masks, strict=True):
+        if mask is not None:
+            np.copyto(labels[at : at + len(piece)], IGNORED, where=~mask)
+        at += len(piece)
 
 
 def batch_of_finished(samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tarred_datasets.engine.context import Context, generator, seeded_from
 from tarred_datasets.engine.reading.heap import keep_freed_memory
 from tarred_datasets.engine.reading.sources import Source, Sources
 from tarred_datasets.engine.reading.stats import Report, Skipped
+from tarred_datasets.engine.traits import Together
 from tarred_datasets.errors import DecodeError, ManifestError, ShardChanged, ShardError
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Use, derive
@@ -35,6 +36,11 @@ class Task(NamedTuple):
     step: int
     salt: int
     laps: Mapping[int, Lap] = {}
+
+    def laps_at(self, places: list[int]) -> list[Lap]:
+        if not self.laps:
+            return [UNSHUFFLED] * len(places)
+        return [self.laps.get(self.draws[place], UNSHUFFLED) for place in places]
 
 
 def stray_stop(activity: str) -> RuntimeError:
@@ -105,19 +111,19 @@ class Reader:
     def _unfinished(self, task: Task, report: Report) -> Sequence[Any]:
         samples: list[Any] = [None] * len(task.draws)
         for source, places, rows in self._sources.by_source(task.draws):
-            loaded = self._load_together(source, rows, report)
+            loaded = self._load_together(source, rows, task.laps_at(places), report)
             if loaded is not None and len(self._sources.sources) == 1:
                 return loaded
             for at, place in enumerate(places):
                 samples[place] = loaded[at] if loaded else self._load(task.draws[place], task, report, finish=False)
         return samples
 
-    def _load_together(self, source: Source, rows: list[int], report: Report) -> Sequence[Any] | None:
+    def _load_together(self, source: Source, rows: list[int], laps: list[Lap], report: Report) -> Sequence[Any] | None:
         together = source.dataset.engine_traits.load_together
         if together is None or source.transform is not None:
             return None
         try:
-            return together(source.dataset, rows, self._files, source.name, report.notices.setdefault)
+            return together(source.dataset, Together(rows, laps, self._files, source.name, report.notices.setdefault))
         except StopIteration as error:
             raise stray_stop("loading a batch") from error
 

@@ -13,7 +13,7 @@ from tarred_datasets.plan.course.route import Route, surplus_of
 from tarred_datasets.plan.course.surveyor import LegPlan
 from tarred_datasets.plan.deal import REPEAT
 from tarred_datasets.plan.hashing import Ints
-from tarred_datasets.plan.laps import Lap, Rest
+from tarred_datasets.plan.laps import Lap
 from tarred_datasets.plan.schedule import Seat
 
 # Reading is ahead of training, and fetching ahead of that, by less than one of either.
@@ -71,11 +71,10 @@ class Itinerary:
             number, row = divmod(draw, corpora.rows)
             if not (corpus := corpora.holding(row)).refits:
                 continue
-            rests: tuple[Rest, ...] = ()
+            lap = laps[draw] = _lap(start.seed, number)
             if corpus.name in start.rests:
                 shard = int(corpus.shard_of(row - corpus.first_row))
-                rests = start.rests[corpus.name].get((number, shard), ())
-            laps[draw] = Lap.of(start.seed, number if number < REPEAT else 0, rests)
+                laps[draw] = lap._replace(rests=start.rests[corpus.name].get((number, shard), ()))
         return laps
 
     @property
@@ -143,6 +142,11 @@ class Itinerary:
 
     def _plan_route(self, number: int) -> Route:
         return self.course.route(self._origins[number], self.salt)
+
+
+@functools.lru_cache
+def _lap(seed: int | None, number: int) -> Lap:
+    return Lap.of(seed, number if number < REPEAT else 0)
 
 
 def _window(plan: LegPlan, stream: int, number: int) -> Batches:
