@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from tarred_datasets.datasets.tokens.documents import TarredDocumentDataset as TarredDocumentDataset
     from tarred_datasets.datasets.tokens.sentences import TarredSentenceDataset as TarredSentenceDataset
     from tarred_datasets.datasets.tokens.sentences import TarredTranslationDataset as TarredTranslationDataset
+    from tarred_datasets.datasets.tokens.translation import TranslationDataset as TranslationDataset
     from tarred_datasets.datasets.tokens.windows import (
         TarredL2RLanguageModelingDataset as TarredL2RLanguageModelingDataset,
     )
@@ -94,6 +95,7 @@ _MODULES = {
     ],
     "datasets.speech.to_text": ["TarredAudioToBPEDataset", "TarredAudioToCharDataset"],
     "engine.split": ["random_split"],
+    "datasets.tokens.translation": ["TranslationDataset"],
     "datasets.tokens.windows": ["TarredL2RLanguageModelingDataset"],
     "errors": ["ConfigError", "DecodeError", "ManifestError", "ShardError", "StateError", "TarredError"],
     "engine.loader.loader": ["Loader"],

@@ -3,6 +3,7 @@
 import json
 
 import sentencepiece
+import torch
 from helpers import WORDS, peer, train_tokenizer
 
 LANGUAGES = {
@@ -60,3 +61,20 @@ def own_pairs(kind, folder, sources, targets):
     if LANGUAGES[kind][0]:
         tokenizer.src_lang, tokenizer.tgt_lang = LANGUAGES[kind]
     return [tokenizer(source, text_target=target) for source, target in zip(sources, targets, strict=True)]
+
+
+def tiny_model(kind, tokenizer):
+    """With random weights."""
+    transformers = peer("transformers")
+    pad, eos = tokenizer.pad_token_id, tokenizer.eos_token_id
+    options = {"vocab_size": max(tokenizer.get_vocab().values()) + 1, "d_model": 16, "pad_token_id": pad}
+    options |= {"eos_token_id": eos, "decoder_start_token_id": pad if kind in ("t5", "marian") else eos}
+    if kind == "t5":
+        options |= {"d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+    else:
+        sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+        options |= {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in sizes.items()}
+    model_type = {"nllb": "m2m_100", "m2m100": "m2m_100", "mbart50": "mbart"}.get(kind, kind)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **options)
+    return transformers.AutoModelForSeq2SeqLM.from_config(config).eval().requires_grad_(False)

@@ -25,12 +25,18 @@ def _speech_to_label(request: Request, kind: str) -> Loaders:
     return speech_sections.build(request, kind)
 
 
+def _translation(request: Request, kind: str) -> Loaders:
+    if "data" in request.section.keys:
+        return token_sections.build(request, kind)
+    return text_sections.build(request, kind)
+
+
 BUILT_IN: Mapping[str, Builder] = {
     "asr": _speech_to_text,
     "speaker": _speech_to_label,
     "classification": _speech_to_label,
     "multi_label": _speech_to_label,
-    "translation": text_sections.build,
+    "translation": _translation,
     "sentence": text_sections.build,
     "l2r": text_sections.build,
     "tokens": token_sections.build,

@@ -123,6 +123,14 @@ def test_text_is_counted_in_tokens_without_padding(folder, kind, masks):
     assert per_sample(found["trials"][0]) == pytest.approx(tokens / len(dataset), rel=0.1)
 
 
+def test_pairs_as_dicts_are_counted_in_tokens_of_both_sides(tmp_path):
+    section = {"kind": "translation", "data": str(TEXTS / "pairs"), "batch_size": 1000}
+    sizes = [len(pair["input_ids"]) + len(pair["labels"]) for pair in td.TranslationDataset(TEXTS / "pairs")]
+    found = bench(write_lines(tmp_path / "pairs.yaml", [{"train_ds": section}]), "--workers", 0)
+    assert (found["dataset"], found["unit"]) == ("TranslationDataset", "tokens")
+    assert per_sample(found["trials"][0]) == pytest.approx(sum(sizes) / len(sizes), rel=0.1)
+
+
 def test_a_config_is_measured_as_it_is_and_the_report_stays_text(data, tmp_path):
     config = config_of(data, tmp_path / "model.yaml", augmentor={"white_noise": {"prob": 1}})
     found = bench(config, "train_ds.batch_size=6", "--workers", 0, "--seconds", 0.3)

@@ -178,7 +178,7 @@ class Metadata:
                     f"{self.path} was packed with another {side} tokenizer ({packed.get('name')}): its {name} differs. "
                     "Give that tokenizer, or pack the text again."
                 )
-        pad_id = getattr(tokenizer, "pad_id", packed.get("pad_id"))
+        pad_id = getattr(tokenizer, "pad_id", packed.get("pad_id", getattr(tokenizer, "pad_token_id", None)))
         if pad_id is None and not self.kind:
             raise ValueError(f"the {side} tokenizer must have a pad_id, got {tokenizer!r}")
         return max(int(pad_id or 0), 0) if self.kind else int(pad_id or 0)

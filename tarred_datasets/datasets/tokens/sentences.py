@@ -26,7 +26,9 @@ from tarred_datasets.storage.patterns import PathLike, Paths
 _SORTING_WINDOW = 200_000  # Two lengths must both agree, which takes more rows to choose from than one does.
 
 
-class _Sentences(TextDataset):
+class SequenceDataset(TextDataset):
+    """A row is one sequence for each side, or in NeMo's layout, a pickled batch of them."""
+
     _sides: tuple[str, ...]
     _pads: tuple[int | None, ...]  # For each field of a sample: its padding, or None for a mask.
 
@@ -46,16 +48,6 @@ class _Sentences(TextDataset):
             whole_batches=self._store is None,
             least_window=_SORTING_WINDOW if self._store else 0,
         )
-
-    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
-        fields = columns(samples, len(self._pads))
-        pairs = zip(fields, self._pads, strict=False)
-        own = (pad_rows(field, np.int32 if pad is None else np.int64, allocate, pad or 0) for field, pad in pairs)
-        return *own, *further_fields(fields[len(self._pads) :])
-
-    def finish(self, sample: tuple[Array, ...]) -> tuple[Array, ...]:
-        pairs = zip(sample, self._pads, strict=True)
-        return tuple(field.astype(np.int32 if pad is None else np.int64) for field, pad in pairs)
 
     def _lengths(self) -> Array:
         """[rows, sides]"""
@@ -77,13 +69,42 @@ class _Sentences(TextDataset):
             raise DecodeError(f"{member} has empty or unequal batches: {[m.shape for m in matrices]}. Pack it again.")
         return matrices
 
+
+class _Sentences(SequenceDataset):
+    """NeMo's tuples."""
+
+    def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
+        fields = columns(samples, len(self._pads))
+        pairs = zip(fields, self._pads, strict=False)
+        own = (pad_rows(field, np.int32 if pad is None else np.int64, allocate, pad or 0) for field, pad in pairs)
+        return *own, *further_fields(fields[len(self._pads) :])
+
+    def finish(self, sample: tuple[Array, ...]) -> tuple[Array, ...]:
+        pairs = zip(sample, self._pads, strict=True)
+        return tuple(field.astype(np.int32 if pad is None else np.int64) for field, pad in pairs)
+
     def _mask(self, ids: Array, pad_id: int) -> Array:
         """A sequence of our own format has no padding, even if a real token has the padding's ID."""
         return np.ones(len(ids), bool) if self._store else np.not_equal(ids, pad_id)
 
 
+def pair_tokens(source: Array, target: Array) -> Floats:
+    """What pairs of these lengths count for under `batch_tokens`.
+
+    Twice the longer side bounds the padded size of both. The fraction sorts pairs of one such size by the gap
+    between their sides, up and down in turn, so that neighbours are alike where the size changes too.
+    """
+    longer = np.maximum(np.maximum(source, target), 1)
+    tokens: Floats = 2 * longer + (1 + (source - target) / longer * (-1) ** longer) / 64
+    return tokens
+
+
 class TarredTranslationDataset(_Sentences):
-    """An item is (source, its mask, target without its last token, its mask, target without its first token)."""
+    """An item is (source, its mask, target without its last token, its mask, target without its first token).
+
+    The last of these are the labels, already shifted. They are padded with the target tokenizer's `pad_id`, not -100,
+    so a model of transformers counts the padding in its loss. `TranslationDataset` gives what such a model takes.
+    """
 
     _sides = ("src", "tgt")
 
@@ -113,6 +134,12 @@ class TarredTranslationDataset(_Sentences):
         self.tgt_pad_id = self._metadata.pad_id(target, decoder_tokenizer)
         self._pads = (self.src_pad_id, None, self.tgt_pad_id, None, self.tgt_pad_id)
         self._open(text_tar_filepaths, [source, target])
+        if self._store and self.metadata.get("tokenizers", {}).get(target, {}).get("head") == []:
+            warnings.warn(
+                f"The targets of {self._metadata.path} have no start token, so their first token is never a label "
+                "here. For T5, Marian and other models of transformers, use td.TranslationDataset.",
+                stacklevel=2,
+            )
         identity = (*self.engine_traits.identity, bool(reverse_lang_direction))
         self.engine_traits = replace(self.engine_traits, identity=identity, padded_costs=("source", "target"))
 
@@ -121,13 +148,7 @@ class TarredTranslationDataset(_Sentences):
         source = source + bool(self.prepend_id)
         if name in self.engine_traits.padded_costs:
             return np.asarray(source if name == "source" else target - 1)
-        if name not in ("tokens", "length"):
-            return super().cost(name)
-        # Twice the longer side bounds the padded size of both. The fraction sorts pairs of one such size by the gap
-        # between their sides, up and down in turn, so that neighbours are alike where the size changes too.
-        longer = np.maximum(source, target)
-        tokens: Floats = 2 * longer + (1 + (source - target) / longer * (-1) ** longer) / 64
-        return tokens
+        return pair_tokens(source, target) if name in ("tokens", "length") else super().cost(name)
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Array, ...]:
         source, target = self._read(row, member)[:: -1 if self.reverse_lang_direction else 1]
@@ -144,7 +165,10 @@ class TarredTranslationDataset(_Sentences):
 
 
 class TarredSentenceDataset(_Sentences):
-    """An item is (token IDs, their mask)."""
+    """An item is (token IDs, their mask).
+
+    The IDs are padded with `pad_id`. To use them as labels in transformers, put -100 where the mask is 0.
+    """
 
     _sides = ("src",)
 

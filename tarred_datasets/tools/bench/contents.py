@@ -16,6 +16,7 @@ from tarred_datasets.audio.decode import open_recording, probe
 from tarred_datasets.datasets.speech.base import SpeechDataset
 from tarred_datasets.datasets.tokens.base import TextDataset
 from tarred_datasets.datasets.tokens.sentences import TarredTranslationDataset
+from tarred_datasets.datasets.tokens.translation import TranslationDataset
 from tarred_datasets.engine.loader.feed import Delivery
 from tarred_datasets.engine.reading.reader import DATA_FAULTS, Reader, Task
 from tarred_datasets.engine.reading.sources import Sources
@@ -116,10 +117,13 @@ class Contents:
         return float(max(whole - (line.get("offset") or 0), 0))
 
     def _tokens(self, draw: int) -> tuple[float, ...]:
-        """A sample of text has its mask second, and a translation that of its target fourth."""
+        """A tuple of text has its mask second, and a translation that of its target fourth."""
         sample = self._reader.sample(draw, Task([draw], 0, 0, 0, 0), Report())
-        translation = isinstance(self._sources.resolve(draw)[1].dataset, TarredTranslationDataset)
-        return tuple(float(sample[at].sum()) for at in ((1, 3) if translation else (1,)))
+        dataset = self._sources.resolve(draw)[1].dataset
+        if isinstance(dataset, TranslationDataset):
+            return len(sample["input_ids"]), len(sample["labels"])
+        masks = (1, 3) if isinstance(dataset, TarredTranslationDataset) else (1,)
+        return tuple(float(sample[at].sum()) for at in masks)
 
 
 def count_samples(deliveries: Sequence[Delivery]) -> int:
