@@ -26,8 +26,12 @@ IGNORED = -100
 class TarredDocumentDataset(TextDataset):
     """An item is (IDs, a float32 mask, labels, position IDs, document IDs), each [L], from `tarred pack-text`'s output.
 
-    A label is the next token of the same document, or -100. Positions start at 0 in each document, and documents
-    count from 0 in each row; padding is document -1. Only a document that is longer than a row is cut.
+    A label is the next token of the same document, or -100 on its last token and on padding. Positions start at 0 in
+    each document, and documents count from 0 in each row; padding is document -1. Only a document that is longer than
+    a row is cut.
+
+    In transformers, `model(ids, labels=labels)` shifts these labels a second time, and the mask, as `attention_mask`,
+    lets each document attend to the earlier ones of its row. `TokenDataset` gives what such a model takes.
     """
 
     def __init__(

@@ -33,7 +33,11 @@ from tarred_datasets.storage.patterns import PathLike, Paths
 class TarredL2RLanguageModelingDataset(TextDataset):
     """An item is (IDs [L], a float32 mask, labels [L] one token ahead). An epoch has every window of every chunk.
 
-    Direct iteration never ends, as in NeMo. In our own format each chunk's tail is a last, padded window.
+    Direct iteration never ends, as in NeMo. In our own format each chunk's tail is a last, padded window, whose
+    labels are `pad_id` where the mask is 0.
+
+    The labels are already shifted, so `model(ids, labels=labels)` in transformers shifts them twice. `TokenDataset`
+    gives what such a model takes.
     """
 
     def __init__(
