@@ -1,4 +1,7 @@
-"""The `tarred pack` command beside `tar cf` on the same files, and transcoding on one and two workers."""
+"""`tarred pack` beside `tar cf`, transcoding on one and two workers, and `pack_text` beside its tokenizer alone.
+
+The argument `speech` or `text` runs only that part.
+"""
 
 import json
 import os
@@ -13,6 +16,7 @@ from pathlib import Path
 import corpora
 import numpy as np
 import soundfile
+from text_packing import compare_text_packing
 from timing import describe_machine, header, row
 
 HOME, ROUNDS = corpora.HOME / "packing", 5
@@ -55,7 +59,7 @@ def check_equal(folder: Path) -> None:
     assert count == len(list(folder.glob("*.wav")))
 
 
-def main() -> None:
+def compare_speech_packing() -> None:
     describe_machine(["soundfile"])
     header("WAV files", "`tar cf`", "Ours, 1 worker", "Ours, 2 workers", "Time ratio, 1", "Time ratio, 2")
     for mean in (12, 3):
@@ -80,4 +84,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    parts = {"speech": compare_speech_packing, "text": compare_text_packing}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
