@@ -4,9 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 LOWEST := build/lowest
 LHOTSE2 := build/lhotse2
+TOKEN_PEERS := build/token-peers
 PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
-BENCHMARKS ?= throughput training speech_tasks text_tasks remote packing batching startup indexing scale soak regression tool_memory
+BENCHMARKS ?= throughput training speech_tasks text_tasks token_throughput token_scale remote packing batching startup indexing scale soak regression tool_memory
 KERNEL := setup.py $(wildcard tarred_datasets/audio/kernel/*.[ch])
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 FUZZER := clang -O1 $(SANITIZE) -fsanitize=fuzzer $(filter-out %/module.c,$(filter %.c,$(KERNEL)))
@@ -49,7 +50,7 @@ lint: $(VENV)/.lint
 # NeMo and the other heavy peers. Once they are installed, `make test-slow` runs the tests that need them.
 peers: $(VENV)/.peers
 
-bench: $(VENV)/.bench $(LHOTSE2)/.installed
+bench: $(VENV)/.bench $(LHOTSE2)/.installed $(TOKEN_PEERS)/.installed
 	$(BIN)/python benchmarks/corpora.py
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || exit; done
 
@@ -82,6 +83,12 @@ $(VENV)/.bench: $(VENV)/.peers
 # NeMo pins Lhotse 1.33, so 2.0 gets a folder of its own. It finds its dependencies among NeMo's.
 $(LHOTSE2)/.installed: $(VENV)/.peers
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(LHOTSE2) lhotse==2.0.0a7
+	touch $@
+
+# Mosaic Streaming pins old versions of NumPy and transformers, so it and LitData get only what NeMo has not brought.
+$(TOKEN_PEERS)/.installed: $(VENV)/.peers
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(TOKEN_PEERS) \
+		litdata==0.2.78 tifffile mosaicml-streaming==0.13.0 brotli catalogue cramjam python-snappy torchvision zstd
 	touch $@
 
 # pip takes many minutes to find the S3 packages that go with an old s3fs, so uv resolves this one.
