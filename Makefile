@@ -9,6 +9,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 BENCHMARKS ?= throughput training speech_tasks text_tasks token_throughput token_scale remote packing batching startup indexing scale soak regression tool_memory
 KERNEL := setup.py $(wildcard tarred_datasets/audio/kernel/*.[ch])
+COMPILED := $(KERNEL) tarred_datasets/formats/tokens/_scan.c
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 FUZZER := clang -O1 $(SANITIZE) -fsanitize=fuzzer $(filter-out %/module.c,$(filter %.c,$(KERNEL)))
 
@@ -32,14 +33,15 @@ test-forkserver: $(VENV)/.test
 test-lowest: $(LOWEST)/.test
 	$(LOWEST)/bin/python -m pytest $(PARALLEL) -m "not slow" --dist worksteal
 
-# The kernel's tests, on a copy of the package that is built with ASan and UBSan. Python itself frees little at exit.
+# The tests of compiled code, on a copy of the package that is built with ASan and UBSan. Python itself frees little at exit.
 test-sanitized: $(VENV)/.test
 	rm -rf build/sanitized
 	CC=gcc CFLAGS="$(SANITIZE) -Wall -Werror" \
 		$(BIN)/python setup.py --quiet build --force --build-lib build/sanitized --build-temp build/sanitized-objects
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONMALLOC=malloc PYTHONPATH=build/sanitized TARRED_REQUIRE_PEERS=1 \
-		$(BIN)/pytest --capture=sys tests/audio/test_kernel.py tests/audio/test_flac.py -k "not (test_flac and without)"
+		$(BIN)/pytest --capture=sys tests/audio/test_kernel.py tests/audio/test_flac.py tests/formats/test_shortcuts.py \
+		-k "not (test_flac and without)"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -65,10 +67,10 @@ fuzz-kernel:
 	cd build/fuzz && ./kernel-fuzzer kernel -max_total_time=1800 -max_len=20000
 	cd build/fuzz && ./opus-fuzzer -max_total_time=600 -max_len=2000 -len_control=0
 
-$(VENV)/.package: pyproject.toml $(KERNEL)
+$(VENV)/.package: pyproject.toml $(COMPILED)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet 'pip>=25.1'
-	rm -f tarred_datasets/audio/kernel/*.so  # A failed compile is no error, and would leave the old kernel.
+	rm -f tarred_datasets/audio/kernel/*.so tarred_datasets/formats/tokens/*.so  # A failed compile would leave them.
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 

@@ -9,15 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import spy_on_reads, write_tar
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from servers import Http
 from token_files import documents_in, llmc, npy, stream_of, write_files
 
 import tarred_datasets as td
 from tarred_datasets.catalogs.tokens import indexing, parts
 from tarred_datasets.catalogs.tokens.cutting import blocks_of, cuts_between
-from tarred_datasets.formats.tokens.shortcuts import TokenSource, find_shortcut
 from tarred_datasets.plan.token_blocks import BLOCK
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import OpenFiles
@@ -148,23 +145,3 @@ def test_usual_pickles_are_not_unpickled_again_and_an_array_is_read_by_range(tmp
     block.borders(OpenFiles())
     block.read(5, 15, OpenFiles())
     assert [size for _, size in reads] == [80]
-
-
-LIKE_OPCODES = st.lists(st.sampled_from(b"KMJqr\x95\0"), min_size=1, max_size=3).map(lambda own: int.from_bytes(own))
-
-
-@settings(max_examples=60, deadline=None)
-@given(st.lists(LIKE_OPCODES, min_size=1, max_size=30), st.integers(2, 5), st.sampled_from([1, 1500]))
-def test_tokens_whose_bytes_look_like_opcodes_are_told_from_them(some, protocol, repeats):
-    tokens = np.array([*some, 1] * repeats, np.uint32)
-    content, lengths = pickle.dumps(tokens.tolist(), protocol), np.array([len(tokens)])
-    shortcut = find_shortcut(content, tokens, lengths)
-    assume(shortcut or repeats == 1)  # It may give up on a long chain of them.
-    assert shortcut.source == TokenSource.INTEGERS
-    assert shortcut.follow(content, lengths, tokens.dtype).tolist() == tokens.tolist()
-
-
-def test_a_pickle_without_a_shortcut_is_decoded(tmp_path):
-    tokens = [ord("K")] * 2000
-    assert find_shortcut(pickle.dumps(tokens), np.array(tokens, np.uint32), np.array([len(tokens)])) is None
-    assert documents_in(stream_of(write_files(tmp_path, {"a.pkl": tokens}))) == [tokens]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tarred_datasets.catalogs.tokens.bundles import Bundle, bundles_among
 from tarred_datasets.catalogs.tokens.groups import FileGroup
 from tarred_datasets.catalogs.tokens.part_table import DTYPES, NONE, PartKind
 from tarred_datasets.catalogs.tokens.parts import TokenPart, opened
@@ -74,6 +75,11 @@ class TokenBlock:
             self._run_starts.append(self._run_starts[-1] + run.stop - run.first)
             self._starts[-1:] = run.borders.tolist()
         self._parts: list[TokenPart | None] = [None] * self._run_starts[-1]
+        self._bundles: dict[int, tuple[Bundle, int]] = {}  # By part, with the position of the bundle's first token.
+        for run, first_part in zip(runs, self._run_starts, strict=False):
+            for bundle in bundles_among(run.group, run.first, run.stop):
+                numbers = range(first_part + bundle.first - run.first, first_part + bundle.stop - run.first)
+                self._bundles |= dict.fromkeys(numbers, (bundle, self._starts[numbers.start]))
         self.is_masked = any(run.group.table.column.masked[run.first : run.stop].any() for run in runs)
 
     def borders(self, files: OpenFiles) -> Ints:
@@ -93,11 +99,14 @@ class TokenBlock:
 
     def read(self, start: int, stop: int, files: OpenFiles) -> Array:
         """Tokens, in any integer type. The range may go on past the block, to the end of its last document."""
-        number = bisect.bisect_right(self._starts, start) - 1
-        if 0 <= number < len(self._parts) and stop <= self._starts[number + 1]:
-            origin = self._starts[number]
-            return (self._parts[number] or self._open(number)).read(start - origin, stop - origin, files)
-        pieces = [part.read(low, high, files) for part, _, low, high in self._pieces(start, stop)]
+        if not self._starts[0] <= start <= stop <= self._starts[-1]:
+            raise self._outside(start, stop)
+        pieces = []
+        while start < stop:
+            pieces.append(self._read_first(start, stop, files))
+            start += len(pieces[-1])
+        if len(pieces) == 1:
+            return pieces[0]
         return np.concatenate(pieces) if pieces else np.zeros(0, np.uint8)
 
     def mask(self, start: int, stop: int, files: OpenFiles) -> Array | None:
@@ -122,11 +131,24 @@ class TokenBlock:
                 found.append(Found(source, number, name, origin + int(borders[at]), origin + int(borders[at + 1])))
         return found
 
+    def _read_first(self, start: int, stop: int, files: OpenFiles) -> Array:
+        """As much of the range as lies in the bundle or the part where it starts."""
+        number = bisect.bisect_right(self._starts, start) - 1
+        if number in self._bundles:
+            bundle, origin = self._bundles[number]
+            if (tokens := bundle.tokens(files)) is not None:
+                return tokens[start - origin : stop - origin]
+        origin, end = self._starts[number], min(self._starts[number + 1], stop)
+        return (self._parts[number] or self._open(number)).read(start - origin, end - origin, files)
+
+    def _outside(self, start: int, stop: int) -> IndexError:
+        return IndexError(f"Tokens {start} to {stop} are not those of the block from {self._start} to {self._stop}")
+
     def _pieces(self, start: int, stop: int) -> Iterator[tuple[TokenPart, int, int, int]]:
         """Each part in the range, the position of its first token, and the piece of it that is in the range."""
         starts = self._starts
         if not starts[0] <= start <= stop <= starts[-1]:
-            raise IndexError(f"Tokens {start} to {stop} are not those of the block from {self._start} to {self._stop}")
+            raise self._outside(start, stop)
         number = bisect.bisect_right(starts, start) - 1
         while start < stop:
             origin, end = starts[number], min(starts[number + 1], stop)

@@ -12,7 +12,7 @@ from tarred_datasets.catalogs.tokens.omissions import Omissions
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.blocks import as_numpy
 
-VERSION = 2
+VERSION = 3
 """It is in the key of the cached tables, and goes up when they or the tokens that a file gives change."""
 
 DTYPES = [np.dtype(f"{order}{kind}{size}") for size in (1, 2, 4, 8) for kind in "ui" for order in "<>"]
@@ -117,6 +117,13 @@ class PartTable:
 
     def places_of(self, part: int) -> Ints:
         return self._places[self._place_starts[part] : self._place_starts[part + 1]]
+
+    def sole_places(self, first: int, stop: int) -> Ints:
+        """Of each of these parts, the place of its shortcut if it has just one, or else NONE."""
+        starts = self._place_starts[first : stop + 1]
+        places, has_one = np.full(stop - first, NONE), np.diff(starts) == 1
+        places[has_one] = self._places[starts[:-1][has_one]]
+        return places
 
     def lengths(self, first: int, stop: int) -> Ints | None:
         """Those of these parts' documents, if all are known."""

@@ -15,7 +15,7 @@ from tarred_datasets.formats.tokens.arrays import HEAD, tokens_in
 from tarred_datasets.formats.tokens.decoding import checksum_of, decode, plain_content
 from tarred_datasets.formats.tokens.megatron import MegatronIndex
 from tarred_datasets.formats.tokens.options import TokenOptions
-from tarred_datasets.formats.tokens.shortcuts import Shortcut
+from tarred_datasets.formats.tokens.shortcuts import Shortcut, can_follow
 from tarred_datasets.formats.tokens.values import DocumentId, TokenDocuments
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.files import OpenFiles
@@ -199,7 +199,7 @@ class DecodedPart(TokenPart):
         """A shortcut gives the tokens alone, without a mask or IDs."""
         member = opened(self.span, files)
         content = plain_content(member)
-        if in_full or self.facts.source == NONE:
+        if in_full or not can_follow(self.facts.source):
             tokens, _, mask, ids = decode(member, content, self._options)
         else:
             shortcut = Shortcut(self.facts.source, self._places.tolist())
