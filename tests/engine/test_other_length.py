@@ -116,11 +116,58 @@ def test_a_run_by_steps_goes_on_under_new_weights_with_its_count_of_tokens(folde
     longer = mix(folder, 64, packing, by="tokens", schedule={0: [3, 1]})
     after = Cluster(longer, 1, before.state(), batch_size=2, steps=200)
     assert after.loaders[0].steps_left == 170
-    for name, own in after.loaders[0].consumed().items():
-        assert own["tokens"] == pytest.approx(before.loaders[0].consumed()[name]["tokens"], rel=0.25)
+    assert sum(own["tokens"] for own in after.loaders[0].consumed().values()) == 30 * 8 * 16
     note_laps(after, None, laps)
     for name, documents in (("web", WEB), ("code", CODE)):
         assert sorted(laps[name, 0]) == sorted(laps[name, 1]) == all_of(documents)
+
+
+@pytest.mark.parametrize("by", ["tokens", "samples"])
+@pytest.mark.parametrize("overlong", ["cut", "drop"])
+def test_a_schedule_turns_at_its_amount_however_the_rows_were_filled(folder, by, overlong):
+    legs = [(16, 2, 10), (200, 1, 3), (24, 3, 5)]  # The length, the ranks and the steps.
+    rows = sum(2 * ranks * steps for _, ranks, steps in legs)
+    tokens = sum(2 * ranks * steps * length for length, ranks, steps in legs)
+    schedule = {0: [1, 0], tokens + 6 * 100 if by == "tokens" else rows + 6: [0, 1]}
+
+    def cluster(length, ranks, state):
+        options = {"packing": "documents", "overlong": overlong}
+        sources = {name: td.TokenDataset(folder / name, length, **options) for name in ("web", "code")}
+        return Cluster(td.Mix(sources, by=by, schedule=schedule), ranks, state, batch_size=2, steps=100)
+
+    state = None
+    for length, ranks, steps in legs:
+        leg = cluster(length, ranks, state)
+        leg.run(steps)
+        state = leg.state()
+    last = cluster(100, 1, cluster(100, 1, state).state())
+    assert last.loaders[0].consumed()["web"] == {"samples": rows, "tokens": tokens}
+    assert [row[0] >= 100_000 for row in rows_in(last.run(5))] == [False] * 6 + [True] * 4
+
+
+def test_the_counts_go_on_through_later_epochs(folder):
+    before = Cluster(td.TokenDataset(folder / "web", 16), 3, batch_size=5, drop_last=True)
+    short_rows = len(rows_in(before.run() + before.run(4)))
+    after = Cluster(td.TokenDataset(folder / "web", 100), 1, before.state(), batch_size=2)
+    long_rows = len(rows_in(after.run() + after.run() + after.run(3)))
+    expected = {"samples": short_rows + long_rows, "tokens": short_rows * 16 + long_rows * 100}
+    assert after.loaders[0].consumed() == {None: expected}
+
+
+def test_a_source_whose_documents_only_fit_the_new_length_can_join(folder):
+    books = [list(range(first, first + 50)) for first in range(200_000, 200_500, 50)]
+    write_pickles(folder / "books", books, 1)
+
+    def sources(length, *names):
+        return {name: td.TokenDataset(folder / name, length, packing="documents", overlong="drop") for name in names}
+
+    before = Cluster(td.Mix(sources(16, "web")), batch_size=2, steps=100)
+    before.run(5)
+    after = Cluster(td.Mix(sources(64, "web", "books"), [0, 1]), 1, before.state(), batch_size=1, steps=100)
+    assert after.loaders[0].consumed()["books"] == {"samples": 0, "tokens": 0}
+    laps = defaultdict(list)
+    note_laps(after, None, laps)
+    assert sorted(laps["books", 0]) == all_of(books)
 
 
 def test_documents_that_were_dropped_come_in_once_they_fit(folder):

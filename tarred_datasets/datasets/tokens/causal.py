@@ -1,5 +1,6 @@
 """Token files of any format as rows for a causal language model."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context, lap_of
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.traits import Together, Traits
+from tarred_datasets.errors import NothingLeft
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.histogram import Histogram, cells_of, tops_of
 from tarred_datasets.plan.laps import Lap
@@ -136,7 +138,9 @@ class TokenDataset(TarredDataset):
 
     def _at_length(self, length: int) -> Self:
         if (other := super()._at_length(length)) is not self:
-            other._arrange(self.rows.stream, replace(self.rows.packing, length=length))
+            # Data that has no rows at that length was not read at it, so it can stay as it is.
+            with contextlib.suppress(NothingLeft):
+                other._arrange(self.rows.stream, replace(self.rows.packing, length=length))
         return other
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:

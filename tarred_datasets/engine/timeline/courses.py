@@ -11,7 +11,7 @@ from tarred_datasets.plan.course.consumption import Consumption
 from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.itinerary import Itinerary, Mark
 from tarred_datasets.plan.course.places import Place
-from tarred_datasets.plan.course.position import Position
+from tarred_datasets.plan.course.position import Carried, Position
 from tarred_datasets.plan.course.stored import Places, Record, Underway
 from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.planner import Planner
@@ -48,8 +48,7 @@ class Journey:
     def course(self, seat: Seat) -> Course:
         key = seat.setup, seat.world_size
         if key not in self._courses:
-            gone = sum(record.unit * self.start.places[name].used for name, record in self.retired.items())
-            recipe = replace(self.makeup.recipe, head_start=gone)
+            recipe = replace(self.makeup.recipe, head_start=self._head_start)
             length = self.underway.length if self.underway and self.underway.setup == seat.setup else None
             base = self.mark_for(seat, self.start, self.underway).origin
             self._courses[key] = Course(
@@ -62,6 +61,13 @@ class Journey:
         if underway is not None and underway.goes_on_for(seat):
             return underway.mark
         return Mark(with_seed(with_rounds_returned(now, self.surveyor), seat.setup.order_seed, self.surveyor.corpora))
+
+    @property
+    def _head_start(self) -> float:
+        """What the run has consumed towards a schedule that the places of the present sources do not show."""
+        gone = sum(record.unit * self.start.places[name].used for name, record in self.retired.items())
+        by_tokens = self.makeup.mix is not None and self.makeup.mix._by == "tokens"
+        return gone + sum(own.tokens if by_tokens else own.samples for own in self.start.carried.values())
 
 
 @dataclass(frozen=True)
@@ -141,12 +147,14 @@ class Courses:
 
     def consumed(self, seat: Seat, steps: Steps, taken: int) -> Consumed:
         assert isinstance(steps, Itinerary)
-        journey, makeup = self.journey, self.makeup
-        consumption, consumed = Consumption(steps.position_after(taken), journey.surveyor), Consumed()
+        journey, makeup, now = self.journey, self.makeup, steps.position_after(taken)
+        consumption, consumed = Consumption(now, journey.surveyor), Consumed()
         for source, corpus in zip(makeup.sources.sources, journey.surveyor.corpora.named.values(), strict=True):
             means = {name: makeup.costs.mean(name, corpus.number) for name in makeup.amounts()}
             amounts = {name: consumption.amount(corpus, name, mean) for name, mean in means.items()}
-            consumed[source.name] = {"samples": consumption.samples(corpus.name), **amounts}
+            own = {"samples": consumption.samples(corpus.name), **amounts}
+            carried = now.carried.get(corpus.name, Carried())._asdict()
+            consumed[source.name] = {unit: amount + carried.get(unit, 0) for unit, amount in own.items()}
         return consumed
 
     def _underway(self, mark: Mark, seat: Seat) -> Underway:

@@ -54,22 +54,25 @@ def _needs_laps_in_order(makeup: Makeup, setup: Setup) -> bool:
 
 def resumed_timeline(current: Timeline, state: State, seat: Seat, steps: int | None, strict: bool) -> Timeline:
     makeup, old_length = current.makeup, state.places and state.places.length
-    if old_length and makeup.dataset.engine_traits.refit_length not in (None, old_length):
-        return _other_length(makeup, old_length, state, seat, steps, strict)
+    length = makeup.dataset.engine_traits.refit_length
+    if old_length and length and length != old_length:
+        return _other_length(makeup, old_length, length, state, seat, steps, strict)
     return _same_length(makeup, state, seat, steps, strict)
 
 
-def _other_length(makeup: Makeup, length: int, state: State, seat: Seat, steps: int | None, strict: bool) -> Courses:
-    """The state is first taken up at its own `length`, which settles any other change."""
-    earlier = makeup.dataset._at_length(length)
+def _other_length(
+    makeup: Makeup, old_length: int, length: int, state: State, seat: Seat, steps: int | None, strict: bool
+) -> Courses:
+    """The state is first taken up at its `old_length`, which settles any other change."""
+    earlier = makeup.dataset._at_length(old_length)
     old = _same_length(Makeup(earlier, earlier._sources(), by_summaries=False), state, seat, steps, strict)
     assert isinstance(old, Courses)
     now = old.now
     if seat.setup.replicate and now.scrap is not None:
         if strict:
             raise StateError(
-                f'The state was saved at length {length} under shard_strategy="replicate", where each rank has read '
-                "other rows. Restore that length, or pass strict=False to pass over the rest of what was begun."
+                f'The state was saved at length {old_length} under shard_strategy="replicate", where each rank has '
+                "read other rows. Restore that length, or pass strict=False to pass over the rest of what was begun."
             )
         now = replace(now, scrap=None)
     corpora, leaves = makeup.corpora(old.journey.names), makeup.leaves
@@ -77,7 +80,7 @@ def _other_length(makeup: Makeup, length: int, state: State, seat: Seat, steps: 
     def rows_left(source: int, shard: int, lap: Lap) -> int:
         return leaves[source].rows.count_in(shard, lap)
 
-    start = at_other_length(now, length, old.journey.surveyor, corpora, rows_left)
+    start = at_other_length(now, old_length, length, old.journey.surveyor, corpora, rows_left)
     journey = Journey(makeup, Surveyor(corpora, old.journey.surveyor.planner), steps, old.journey.retired, start)
     return replace(Courses.starting(journey), target=old.target)
 

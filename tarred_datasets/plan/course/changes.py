@@ -58,7 +58,9 @@ def with_fresh_places(position: Position, names: set[str]) -> Position:
     """These sources start from their first lap."""
     surplus = {name: count for name, count in position.surplus.items() if name not in names}
     rests = {name: own for name, own in position.rests.items() if name not in names}
-    return replace(position, places={**position.places, **dict.fromkeys(names, Place())}, surplus=surplus, rests=rests)
+    carried = {name: own for name, own in position.carried.items() if name not in names}
+    places = {**position.places, **dict.fromkeys(names, Place())}
+    return replace(position, places=places, surplus=surplus, rests=rests, carried=carried)
 
 
 def under_recipe(position: Position, old_size: int, recipe: Recipe, names: list[str]) -> Position:

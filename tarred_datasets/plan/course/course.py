@@ -83,8 +83,8 @@ class Course:
         """The start of a later epoch, by counts alone."""
         if self._is_alone:  # Its laps are its epochs, so it can take up a new seed.
             (corpus,) = self._corpora
-            place = Place(np.array([epoch * corpus.lap_size]))
-            return replace(self.fresh(), places={corpus.name: place}, epoch=epoch, surplus=earlier.surplus)
+            places = {corpus.name: Place(np.array([epoch * corpus.lap_size]))}
+            return replace(self.fresh(), places=places, epoch=epoch, surplus=earlier.surplus, carried=earlier.carried)
         position = earlier
         while position.epoch < epoch:
             is_steady = position.starts_epoch and not self.recipe.changes

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tarred_datasets import arguments
 from tarred_datasets.plan.course.leg import Scrap
@@ -15,6 +15,13 @@ Rests: TypeAlias = Mapping[tuple[int, int], tuple[Rest, ...]]
 """What earlier lengths left of a source's begun shards, by lap and shard."""
 
 
+class Carried(NamedTuple):
+    """What a source has delivered, less what its place and surplus stand for now that rows have another length."""
+
+    samples: int = 0
+    tokens: int = 0
+
+
 @dataclass(frozen=True)
 class Position:
     """`places` has every source that the run has ever had, and `seed` orders their laps.
@@ -23,6 +30,7 @@ class Position:
     those, or is None at an epoch's start. `surplus` is what each source has delivered beyond its used spots: repeats
     less drops. In a run by steps, `step` counts from the run's start and `epoch` only tells its routes apart.
     `rests` has the sources whose rows had another length earlier in a lap that is not over. `Places` stores them.
+    `carried` keeps the counts of a run whole across such changes.
     """
 
     seed: int | None
@@ -33,6 +41,7 @@ class Position:
     scrap: Scrap | None = None
     surplus: Mapping[str, int] = field(default_factory=dict)
     rests: Mapping[str, Rests] = field(default_factory=dict)
+    carried: Mapping[str, Carried] = field(default_factory=dict)
 
     @property
     def starts_epoch(self) -> bool:
@@ -66,6 +75,7 @@ class Position:
     def to_json(self, names: Sequence[str]) -> dict[str, Any]:
         """Sources are listed in the order of `names`, which spares repeating those."""
         places = [self.places[name] for name in names]
+        carried = [self.carried.get(name, Carried()) for name in names]
         stored = {
             "seed": self.seed,
             "epoch": self.epoch,
@@ -74,6 +84,7 @@ class Position:
             "due": None if self.due is None else [self.due.get(name, 0) for name in names],
             "scrap": self.scrap and self.scrap.to_json(),
             "surplus": [self.surplus.get(name, 0) for name in names] if any(self.surplus.values()) else None,
+            "carried": [list(own) for own in carried] if any(map(any, carried)) else None,
         }
         return {key: value for key, value in stored.items() if value is not None}
 
@@ -83,6 +94,7 @@ class Position:
             return {name: arguments.whole(key, count, least) for name, count in zip(names, stored[key], strict=True)}
 
         edges = (edges_from_json([own] if isinstance(own, int) else own, endless=True) for own in stored["places"])
+        carried = (Carried(*(arguments.whole("carried", n, None) for n in own)) for own in stored.get("carried", ()))
         return cls(
             arguments.whole("seed", stored["seed"], None) if "seed" in stored else None,
             dict(zip(names, map(Place, edges), strict=True)),
@@ -91,6 +103,7 @@ class Position:
             by_name("due", 0) if "due" in stored else None,
             Scrap.from_json(stored["scrap"]) if "scrap" in stored else None,
             by_name("surplus", None) if "surplus" in stored else {},
+            carried=dict(zip(names, carried, strict=True)) if "carried" in stored else {},
         )
 
     def _moved(self, spots: Mapping[str, Ints], sign: int) -> "Position":

@@ -24,8 +24,8 @@ class Stint(NamedTuple):
 class Recipe:
     """Each list has an item for each source. `shares` are an epoch's draws under the first weights.
 
-    A sample counts for its source's `units` towards the starts of `stints`, and sources that are gone have consumed
-    `head_start`. A source is *spent* once it has given its `most` draws.
+    A sample counts for its source's `units` towards the starts of `stints`, and `head_start` was consumed beyond that:
+    by sources that are gone, or at another length. A source is *spent* once it has given its `most` draws.
     """
 
     shares: Sequence[int]

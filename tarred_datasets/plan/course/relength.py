@@ -13,7 +13,7 @@ from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.plan.course.changes import with_rounds_returned
 from tarred_datasets.plan.course.corpus import Corpora, Corpus
 from tarred_datasets.plan.course.places import NO_SPOTS, Place, spelled
-from tarred_datasets.plan.course.position import Position, Rests
+from tarred_datasets.plan.course.position import Carried, Position, Rests
 from tarred_datasets.plan.course.surveyor import Surveyor
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.laps import Lap, Rest
@@ -22,7 +22,9 @@ RowsLeft = Callable[[int, int, Lap], int]
 """From the numbers of a source and of its shard, the rows at the new length that hold what the lap has left of it."""
 
 
-def at_other_length(position: Position, old_length: int, old: Surveyor, new: Corpora, rows_left: RowsLeft) -> Position:
+def at_other_length(
+    position: Position, old_length: int, new_length: int, old: Surveyor, new: Corpora, rows_left: RowsLeft
+) -> Position:
     position = with_rounds_returned(position, old)
     left = NO_SPOTS
     if position.scrap is not None:
@@ -30,7 +32,7 @@ def at_other_length(position: Position, old_length: int, old: Surveyor, new: Cor
         left = leftovers.take(0, leftovers.measure)
     source_of_left = old.corpora.numbers_of(left)
     places, rests = dict(position.places), dict(position.rests)
-    surplus, due = dict(position.surplus), dict(position.due or {})
+    surplus, carried, due = dict(position.surplus), dict(position.carried), dict(position.due or {})
     for name, before in old.corpora.named.items():
         if not before.refits:
             continue
@@ -38,12 +40,14 @@ def at_other_length(position: Position, old_length: int, old: Surveyor, new: Cor
         laps, rows = np.divmod(left[source_of_left == before.number], old.corpora.rows)
         move = _Move(position, before, after, old_length, rows_left)
         places[name], rests[name] = move.result(laps, rows - before.first_row)
-        surplus[name] = surplus.get(name, 0) * after.lap_size // before.lap_size
+        delivered, used = position.places[name].used - len(rows) + surplus.pop(name, 0), places[name].used
+        samples, tokens = carried.get(name, Carried())
+        carried[name] = Carried(samples + delivered - used, tokens + delivered * old_length - used * new_length)
         if name in due:  # An epoch ends at the same part of the lap as it would have.
             end = (position.places[name].used + due[name]) * after.lap_size // before.lap_size
-            due[name] = max(end - places[name].used, 0)
+            due[name] = max(end - used, 0)
     rests = {name: own for name, own in rests.items() if own}
-    position = replace(position, places=places, rests=rests, surplus=surplus, scrap=None)
+    position = replace(position, places=places, rests=rests, surplus=surplus, carried=carried, scrap=None)
     if position.due is None:
         return position
     if any(due.values()):
