@@ -226,10 +226,21 @@ class _Array:
         shape, kind, fortran, data = state[-4:]
         if type(kind) is not _Objects:
             self.array = _from_buffer(data, kind, shape, "F" if fortran else "C").array
-        elif type(data) is list and shape == (len(data),):
-            self.array = data
         else:
-            raise Forbidden("a matrix of objects")
+            self.array = _nested(data, shape)
+
+
+def _nested(objects: list[Any], shape: tuple[int, ...]) -> Any:
+    """What `tolist` gives for an array of objects. Ragged rows that happen to be equally long make a matrix."""
+    if len(shape) > 2:
+        raise Forbidden("an array of objects with over two axes")
+    if type(objects) is not list or math.prod(map(int, shape)) != len(objects) or min(shape, default=0) < 0:
+        raise ValueError("an array's shape does not match its data")
+    if len(shape) < 2:
+        return objects if shape else objects[0]
+    rows = [objects[at : at + shape[1]] for at in range(0, len(objects), shape[1] or 1)]
+    objects.clear()  # Or else a small pickle could have one list copied any number of times.
+    return rows
 
 
 def _from_buffer(data: Any, kind: _Type, shape: Any, order: Any, axes: Any = None) -> _Array:
@@ -319,7 +330,7 @@ def _resolve(value: Any, done: dict[int, Any]) -> Any:
     """Put the arrays in their places. A container that is referred to twice is walked once."""
     kind = type(value)
     if kind is _Array:
-        return _resolve(value.array, done) if type(value.array) is list else value.array
+        return value.array if type(value.array) is np.ndarray else _resolve(value.array, done)
     if kind in _PLAIN:
         return value
     if id(value) not in done:

@@ -7,7 +7,7 @@ PARQUET, ARROW, ZIP = "a Parquet file", "an Arrow file", "a zip archive, such as
 HDF5, SAFETENSORS, MDS = "an HDF5 file", "a safetensors file", "a shard of Mosaic's MDS"
 AUDIO, IMAGE, TEXT, JSON = "audio", "an image", "text", "JSON"
 NPY, PICKLE, TORCH = "a NumPy array", "a pickle", "a file of torch.save"
-MEGATRON_INDEX = "a Megatron index"
+MEGATRON_INDEX, LFS_POINTER = "a Megatron index", "a pointer of Git LFS"
 
 # Raw tokens may start with any two bytes, so every signature fixes at least four.
 _SIGNATURES = {
@@ -15,6 +15,7 @@ _SIGNATURES = {
     TORCH: rb"PK\x03\x04.{26}[^/]{0,255}/data\.pkl|\x80.(\x95.{8})?\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19",
     PICKLE: rb"\x80[\x04\x05]\x95.{4}\0{4}[\]}(\x8c]|\x80[\x02\x03]([\]}]q\0[(X\]}c]|c(numpy|torch))",
     MEGATRON_INDEX: rb"MMIDIDX\0\0|TNTIDX\0\0",
+    LFS_POINTER: rb"version https://git-lfs",
     PARQUET: rb"PAR1",
     ARROW: rb"ARROW1|\xff{4}.{2}\0\0\x10\0\0\0",
     ZIP: rb"PK\x03\x04",

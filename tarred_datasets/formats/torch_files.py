@@ -23,6 +23,7 @@ from tarred_datasets.storage.member import Member
 _LEGACY_MAGIC, _LEGACY_VERSION = 0x1950A86A20F9469CFC6C, 1001
 _COUNT_BYTES = 8
 _ALWAYS_ALLOWED_BYTES, _MOST_EXPANSION = 256 << 20, 200
+_APPENDED = "as when several values are saved to one file"
 
 _STORAGE_TYPES = {
     "Bool": torch.bool,
@@ -66,6 +67,8 @@ def _from_zip(data: bytes) -> Any:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if (claimed := sum(entry.file_size for entry in entries.values())) > _most_bytes(data):
             raise ValueError(f"its records claim {claimed} bytes")
+        if start := min((entry.header_offset for entry in archive.infolist()), default=0):
+            raise ValueError(f"its last archive starts at byte {start}, {_APPENDED}")
         if "constants.pkl" in entries:
             raise pickles.Forbidden("a TorchScript program")
 
@@ -105,6 +108,8 @@ def _from_legacy(data: bytes) -> Any:
         if at > len(data):
             raise ValueError(f"it ends at byte {len(data)}, inside a storage that runs to {at}")
         contents[key] = memoryview(data)[start:at]
+    if at < len(data):
+        raise ValueError(f"it goes on after byte {at}, {_APPENDED}")
     return pickles.resolve(value)
 
 
@@ -240,6 +245,10 @@ _NAMES: dict[tuple[str, str], object] = {
     **{(module, "complex"): _postponing(complex) for module in ("builtins", "__builtin__")},
     ("collections", "Counter"): _postponing(lambda counts: collections.Counter(dict.copy(counts))),
     ("collections", "OrderedDict"): pickles.Name(pickles.Ordered),
+    ("collections", "defaultdict"): pickles.Name(lambda _factory=None: {}),
+    **{(module, "list"): pickles.Name(None) for module in ("builtins", "__builtin__")},  # A defaultdict's factory.
+    ("tokenizers", "Encoding"): pickles.Wrapped,
+    ("transformers.tokenization_utils_base", "BatchEncoding"): pickles.Wrapped,
     ("torch", "Size"): _postponing(_size),
     ("torch", "Tensor"): pickles.Name(None),  # It is only ever an argument.
     ("torch", "device"): _postponing(torch.device),

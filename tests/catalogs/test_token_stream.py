@@ -2,6 +2,7 @@
 
 import array
 import bz2
+import collections
 import gzip
 import io
 import itertools
@@ -35,6 +36,7 @@ RAGGED = [[5, 300, EOS], [40000, EOS], [1, 2, 3, EOS], [7]]
 FLAT = [token for document in RAGGED for token in document]
 MATRIX = [[5, 300, EOS, 4], [40000, 0, 1, 2], [3, 3, 3, 3]]
 DICTS = [{"input_ids": document, "text": "é"} for document in RAGGED]
+SEVERAL = pickle.dumps(FLAT) + pickle.dumps(DICTS, 0) + pickle.dumps(torch.tensor(MATRIX), 2)
 
 VALUES = {
     "list": (FLAT, [FLAT]),
@@ -55,6 +57,10 @@ VALUES = {
     "ragged array": (np.array([np.array(RAGGED[0]), *RAGGED[1:]], object), RAGGED),
     "array.array": ([array.array(code, own) for code, own in zip("hHqB", RAGGED, strict=True)], RAGGED),
     "dicts": (DICTS, RAGGED),
+    "defaultdict": (collections.defaultdict(list, input_ids=RAGGED), RAGGED),
+    "memmap": (np.array(FLAT).view(np.memmap), [FLAT]),
+    "matrix of objects": (np.array(MATRIX, object), MATRIX),
+    "matrix of objects by columns": (np.array(MATRIX, object, order="F"), MATRIX),
 }
 FILES = {
     "npy": ({"a.npy": npy(np.array(FLAT, np.uint16))}, {}, [FLAT]),
@@ -82,6 +88,10 @@ FILES = {
     "legacy pt": ({"a.pth": pt(DICTS, _use_new_zipfile_serialization=False)}, {}, RAGGED),
     "pt by another name": ({"a.bin": pt(torch.tensor(FLAT)), "b.pkl": pt(RAGGED)}, {}, [FLAT, *RAGGED]),
     "pickle by another name": ({"a.bin": pickle.dumps(RAGGED), "b.pt": pickle.dumps(FLAT, 2)}, {}, [*RAGGED, FLAT]),
+    "several pickles": ({"a.pkl": SEVERAL}, {"eos_id": 3}, [FLAT, *RAGGED, *MATRIX]),
+    "several trusted pickles": ({"a.pkl": SEVERAL}, {"trust_pickle": True}, [FLAT, *RAGGED, *MATRIX]),
+    "joined gzips": ({"a.pkl.gz": b"".join(gzip.compress(pickle.dumps(own)) for own in RAGGED)}, {}, RAGGED),
+    "npy of a dict": ({"a.npy": npy({"input_ids": RAGGED})}, {}, RAGGED),
     "pickle with eos": ({"a.pkl": pickle.dumps(FLAT), "b.pkl": pickle.dumps(MATRIX)}, {"eos_id": EOS}, RAGGED + MATRIX),
     "compressed pickles": (
         {"a.pkl": pickle.dumps(FLAT), "b.pkl.gz": gzip.compress(pickle.dumps(np.array(MATRIX)))},
@@ -98,7 +108,11 @@ FILES = {
     "JSON of dicts": ({"a.json": json.dumps(DICTS, indent=1).encode("utf-16")}, {}, RAGGED),
     "JSON lines": ({"a.jsonl.bz2": bz2.compress(jsonl(DICTS)), "b.json": jsonl(MATRIX)}, {}, RAGGED + MATRIX),
     "one JSON line": ({"a.jsonl": jsonl([FLAT])}, {"eos_id": EOS}, [FLAT]),
-    "empty among others": ({"a.pkl": pickle.dumps([]), "b.npy": npy(FLAT), "c.jsonl": b""}, {}, [FLAT]),
+    "empty among others": (
+        {"a.pkl": pickle.dumps([]), "b.npy": npy(FLAT), "c.jsonl": b"", "d.npy": npy([])},
+        {},
+        [FLAT],
+    ),
 }
 
 
@@ -234,6 +248,13 @@ BAD = {
     "cut .bin": (PAIR | {"corpus.bin": PAIR["corpus.bin"][:-2]}, r"has 18 bytes, and .* describes 20"),
     "cut .idx": (PAIR | {"corpus.idx": PAIR["corpus.idx"][:-8]}, "its header describes"),
     "cut pickle": ({"a.pkl": pickle.dumps(FLAT)[:-3]}, "not a sound pickle"),
+    "empty pickle": ({"a.pkl": b""}, "is empty"),
+    "cut second pickle": ({"a.pkl": (pickle.dumps(FLAT) * 2)[:-3]}, "not a sound pickle"),
+    "code in a second pickle": ({"a.pkl": pickle.dumps(FLAT) + pickle.dumps(Folder())}, "refused: it holds .*mkdir"),
+    "appended npy": ({"a.npy": npy(FLAT) * 2}, "208 bytes after the array"),
+    "appended compressed npy": ({"a.npy.gz": gzip.compress(npy(FLAT)) * 2}, "208 bytes after the array"),
+    "appended pt": ({"a.pt": pt(FLAT) * 2}, "several values are saved to one file"),
+    "appended legacy pt": ({"a.pt": pt(FLAT, _use_new_zipfile_serialization=False) * 2}, "several values"),
     "cut gzip": ({"a.pkl.gz": gzip.compress(pickle.dumps(FLAT))[:-9]}, "not sound gzip"),
     "cut JSON": ({"a.jsonl": b"[1]\n[2,"}, "not sound JSON .*line 2"),
     "floats": ({"a.npy": npy([1.0])}, "holds float64, and token IDs are integers"),
@@ -285,6 +306,9 @@ def test_a_bad_member_is_an_error_that_names_it_or_is_counted_at_every_start(tmp
         ("corpus", b"Some words", "is text.*pack-text"),
         ("a.jsonl", jsonl([{"text": "a"}]), r"only \['text'\].*pack-text"),
         ("a.bin", encode(noise(10)), r"is audio.*td\.AudioDataset"),
+        ("a.bin", b"version https://git-lfs.github.com/spec/v1\nsize 1234\n", "git lfs pull"),
+        ("a.npy", b"<!DOCTYPE html><html><body>Not Found</body></html>", "is text"),
+        ("a.idx", PAIR["corpus.idx"], r"an index without an uncompressed \.bin"),
         ("a.bin", bytes(7), "no whole number of uint16"),
         ("a.npy", npy(FLAT), "says that it holds int64, but dtype is uint16"),
         ("a.bin", llmc(FLAT, llama=True), "says that it holds uint32, but dtype is uint16"),
@@ -295,6 +319,75 @@ def test_a_bad_member_is_an_error_that_names_it_or_is_counted_at_every_start(tmp
 def test_a_file_that_is_not_what_it_should_be_is_named_as_what_it_is(tmp_path, name, data, message):
     with pytest.raises(td.TarredError, match=message):
         stream_of(write_files(tmp_path, {name: data}) / name, dtype="uint16")
+
+
+@pytest.mark.parametrize("vocabulary", [32_000, 65_536, 262_144])
+def test_raw_tokens_of_another_width_are_refused(tmp_path, vocabulary):
+    tokens = (vocabulary ** np.random.default_rng(0).random(4000)).astype(int)  # Spread by Zipf's law.
+    widths = ["uint16", "uint32", "int64"][vocabulary > 65_536 :]
+    for written, given in itertools.product(widths, ["uint16", "uint32", "int64"]):
+        path = write_files(tmp_path, {f"{written}.bin": tokens.astype(written).tobytes()}) / f"{written}.bin"
+        if written == given:
+            assert documents_in(stream_of(path, dtype=given)) == [tokens.tolist()]
+        else:
+            with pytest.raises(td.ConfigError, match=f"does not seem to hold {given}"):
+                stream_of(path, dtype=given)
+
+
+def test_what_other_libraries_save(tmp_path):
+    joblib, pandas, transformers = map(pytest.importorskip, ("joblib", "pandas", "transformers"))
+    torch.save(transformers.BatchEncoding({"input_ids": torch.tensor(MATRIX)}), tmp_path / "a.pt")
+    assert documents_in(stream_of(tmp_path / "a.pt")) == MATRIX
+    for name, table in {"frame.pkl": pandas.DataFrame(DICTS), "series.pkl": pandas.Series(RAGGED)}.items():
+        table.to_pickle(tmp_path / name)
+        assert documents_in(stream_of(tmp_path / name, trust_pickle=True)) == RAGGED
+    joblib.dump(np.array(FLAT), tmp_path / "a.pkl")
+    with pytest.raises(td.DecodeError, match="is a file of joblib"):
+        stream_of(tmp_path / "a.pkl")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "offsets.npy",
+        "train_lengths.npy",
+        "attention_mask_07.npy",
+        "labels_mask_part_0000.npy",
+        "corpus_train_indexmap_10ns_2048sl_1234s_shuffle_idx.npy",
+    ],
+)
+def test_numbers_about_tokens_are_not_read_as_tokens(tmp_path, name):
+    files = {name: npy([0, 3]), "text_with_mask.npy": npy(FLAT), "text_len_2048.npy": npy(FLAT)}
+    folder = write_files(tmp_path / "loose", files)
+    for data in (folder, write_tar(tmp_path / "a.tar", files)):
+        with pytest.warns(UserWarning, match=f"1 file.*{name}.* is taken for the"):
+            assert documents_in(stream_of(data)) == [FLAT] * 2
+    with pytest.raises(td.DecodeError, match="is taken for the"):
+        stream_of(list(folder.iterdir()))
+    assert documents_in(stream_of(folder / name)) == [[0, 3]]
+
+
+@pytest.mark.parametrize(("field", "expected"), [(None, FLAT), ("draft", [4])])
+def test_one_field_of_a_webdataset_sample_is_read(tmp_path, field, expected):
+    members = {"a/0.input_ids.npy.gz": gzip.compress(npy(FLAT)), "a/0.draft.npy": npy([4]), "1.text.npy": npy([5])}
+    tar = write_tar(tmp_path / "a.tar", members | {"a/0.source.pkl": pickle.dumps({"url": "a"})})
+    with pytest.warns(UserWarning, match="2 file.* beside its sample's tokens"):
+        assert documents_in(stream_of(tar, field=field)) == [expected, [5]]
+
+
+def test_a_folder_with_two_splits_is_warned_of(tmp_path):
+    write_files(tmp_path, {"web_train_1.bin": llmc(FLAT), "web_val_0.bin": llmc([1])})
+    with pytest.warns(UserWarning, match=r"web_val_0\.bin is named as held-out data"):
+        stream_of(tmp_path)
+    assert documents_in(stream_of(f"{tmp_path}/*train*")) == [FLAT]
+    assert documents_in(stream_of(sorted(tmp_path.glob("*.bin")))) == [FLAT, [1]]
+
+
+def test_a_compressed_copy_of_a_tar_is_not_read_again(tmp_path):
+    tar = write_tar(tmp_path / "data" / "a.tar", {"a.npy": npy(FLAT)})
+    write_files(tar.parent, {"a.tar.gz": gzip.compress(tar.read_bytes())})
+    with pytest.warns(UserWarning, match="taken for a copy"):
+        assert documents_in(stream_of(tar.parent)) == [FLAT]
 
 
 def test_a_large_file_of_text_is_known_by_its_first_line(tmp_path):
@@ -340,6 +433,7 @@ def test_a_cut_tar_is_an_error_or_keeps_its_sound_members(tmp_path):
 
 def test_megatron_is_found_by_its_prefix_and_by_either_file(tmp_path):
     write_files(tmp_path, megatron([[own] for own in RAGGED], name="v1.0_0") | megatron([MATRIX], name="v1.0_1"))
+    write_files(tmp_path / "v1.0_0/cache/GPTDataset_indices", {"0a-GPTDataset-train-sample_index.npy": npy([0])})
     prefix = f"{tmp_path}/v1.0_{{0..1}}"
     both = [*RAGGED, flat(MATRIX)]
     for data in (tmp_path, prefix, f"{prefix}.idx", f"{prefix}.bin", [tmp_path / "v1.0_0", tmp_path / "v1.0_1.bin"]):

@@ -1,6 +1,8 @@
 """From what a user names to token files: folders, patterns, Megatron's prefixes and pairs, and our own packs."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,6 +19,8 @@ from tarred_datasets.storage.threads import in_threads
 
 _ANY_FILE = Kind("token file", (".tar", ""), ShardError)
 _REQUESTS = 32
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
 
 
 class TokenFiles(NamedTuple):
@@ -52,6 +56,7 @@ def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenF
     files = _chosen(paired, named, field, omissions)
     if not files:
         raise DecodeError(omissions.first() or f"{urls.shown(data)!r:.300} names no token file. Check the path.")
+    _warn_of_splits([file for file in files if file.location not in named])
     if not packs and is_tar(files[0]):
         _metadata_at(urls.parent(files[0].address), storage)  # It refuses the tars of sentence pairs.
     whole = next((metadata for metadata, tars in packs.items() if metadata.kind and tars == files), None)
@@ -106,7 +111,7 @@ def _check_tokenizers(packs: list[Metadata]) -> None:
 def _find(item: str, storage: Storage) -> list[File]:
     """What names nothing may be the prefix of a Megatron pair, or a pattern of prefixes."""
     try:
-        return storage.find(item, _ANY_FILE)
+        return [_past_megatron_cache(file, storage) for file in storage.find(item, _ANY_FILE)]
     except ShardError as error:
         if _is_data_file(item):
             raise
@@ -114,6 +119,13 @@ def _find(item: str, storage: Storage) -> list[File]:
             return storage.find(_with_suffix(item, "", ".idx"), _ANY_FILE)
         except ShardError:
             raise error from None
+
+
+def _past_megatron_cache(file: File, storage: Storage) -> File:
+    """Training with Megatron makes a folder of each prefix, with a folder "cache" in it."""
+    prefix, name = os.path.split(file.location)
+    is_cache = name == "cache" and file.origin is None and os.path.isfile(f"{prefix}.idx")
+    return storage.describe(f"{prefix}.idx") if is_cache else file
 
 
 def _with_suffix(location: str, old: str, new: str) -> str:
@@ -150,19 +162,19 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
     chosen, unknown = [], []
     for file in files:
         location = file.location
-        if is_tar(file) or _is_piped(file):
+        if _is_piped(file) or (len(files) == 1 and names.other_field(location, field)):
             chosen.append(file)
         elif location in named:
-            if kind := names.foreign_kind(location, field):
-                raise DecodeError(names.refusal(location, kind))
+            if reason := names.why_unread(location, location, field):
+                raise DecodeError(reason)
             chosen.append(file)
-        elif names.is_side_file(location):
+        elif names.is_side_file(location) and not is_tar(file):
             continue
-        elif kind := names.foreign_kind(location, field):
-            omissions.add(UNREAD, names.refusal(location, kind))
+        elif reason := names.why_unread(location, location, field):
+            omissions.add(UNREAD, reason)
         elif location.endswith(COMPRESSED_SUFFIXES) and location.rpartition(".")[0] in locations:
             omissions.add(UNREAD, f"{location} is taken for a copy of the file beside it. If it is none, rename it.")
-        elif names.is_token_file(location):
+        elif _is_data_file(location):
             chosen.append(file)
         elif file.origin is not None or not os.path.isdir(location):
             unknown.append(file)
@@ -179,4 +191,16 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
 def _holds_tokens(folder: str) -> bool:
     inside = (name for _, _, own in os.walk(folder) for name in own if not names.is_side_file(name))
     is_index = os.path.basename(folder) == stored_index.FOLDER
-    return not is_index and any(map(_is_data_file, inside))
+    return not is_index and any(_is_data_file(name) and not names.other_field(name, None) for name in inside)
+
+
+def _warn_of_splits(files: list[File]) -> None:
+    """nanoGPT and llm.c write all splits into one folder."""
+    by_name = {names.plain_name(file.location): file for file in files}
+    held_out = [file for name, file in by_name.items() if _HELD_OUT.search(name) and not _TRAINING.search(name)]
+    if held_out and any(_TRAINING.search(name) and not _HELD_OUT.search(name) for name in by_name):
+        warnings.warn(
+            f"{held_out[0].location} is named as held-out data, and is read along with the training files. Give a "
+            "pattern for one split, such as *train*. To read both without this warning, list the files.",
+            stacklevel=5,
+        )

@@ -100,12 +100,15 @@ class FileIndexer:
             self._omissions.add(UNREAD, index.links_note(), len(index.links))
         sidecars = _sidecars_in(index)
         describing = {at for own in sidecars.values() for at in own.values()}
+        other_fields = names.beside_tokens(index.names, self._options.field)
         for at, name in enumerate(index.names):
             if at in describing or names.is_side_file(name):
                 continue
             member = index.member(at, files)
-            if kind := names.foreign_kind(name, self._options.field):
-                self._omissions.add(UNREAD, names.refusal(member, kind))
+            if reason := names.why_unread(member, name, self._options.field):
+                self._omissions.add(UNREAD, reason)
+            elif name in other_fields:
+                self._omissions.add(UNREAD, f"{member} lies beside its sample's tokens. To read it, name it as field.")
             elif not names.is_token_file(name):
                 self._omissions.add(UNREAD, f"{member} is not named as token files are. If it is one, rename it.")
             else:

@@ -16,6 +16,10 @@ from tarred_datasets.storage.member import Member
 HEAD = 4096
 """So many first bytes are looked at."""
 
+_FEW_BYTES, _VARIED = 16, 32  # Counts of different values in a head.
+_HIGH_HALVES = 8  # The upper 16 bits of the IDs of a vocabulary of half a million are below this.
+_LARGEST_VOCABULARY = 1 << 24
+
 _LLMC_HEADER = struct.Struct("<4sii1012x")  # The magic, a version and the count of tokens.
 _LLMC_TYPES = {(20240520).to_bytes(4, "little"): "<u2", (20240801).to_bytes(4, "little"): "<u4"}
 
@@ -62,8 +66,14 @@ def tokens_in(data: bytes, dtype: np.dtype[Any], what: object) -> NDArray[Any]:
 
 def _npy(member: Member, head: bytes, given: str | None) -> TokenArray | None:
     start, dtype, shape, fortran = parse_header(head, member)
-    check_dtype(member, dtype, given)
     tokens = math.prod(shape)
+    if extra := member.size - start - tokens * dtype.itemsize:
+        raise DecodeError(
+            f"{member} has {extra} bytes after the array that its header describes, as when a file is appended to. "
+            "Save each array in a file of its own."
+        )
+    if tokens:  # NumPy saves an empty list as floats.
+        check_dtype(member, dtype, given)
     if shape and tokens in (0, max(shape)):
         return TokenArray(start, dtype, tokens)
     if len(shape) != 2:
@@ -84,8 +94,9 @@ def _llmc(member: Member, head: bytes, given: str | None) -> TokenArray:
 
 
 def _raw(member: Member, head: bytes, given: str | None) -> TokenArray:
-    is_named_raw = names.suffix_of(member.name or member.file.location) in names.ARRAYS
-    may_look_like_text = given is not None and (is_named_raw or np.dtype(given).itemsize == 1)
+    # Wider tokens look like text only by chance, which takes very few different ones.
+    by_chance = names.suffix_of(member.name or member.file.location) in names.ARRAYS and len(set(head)) < _FEW_BYTES
+    may_look_like_text = given is not None and (by_chance or np.dtype(given).itemsize == 1)
     if kind := signatures.binary_kind(head) or ("" if may_look_like_text else signatures.text_kind(head)):
         raise DecodeError(names.refusal(member, kind))
     if given is None:
@@ -99,4 +110,20 @@ def _raw(member: Member, head: bytes, given: str | None) -> TokenArray:
             f"{member} has {member.size} bytes, which is no whole number of {dtype.name}. Check dtype, or copy the "
             "file again."
         )
+    if sign := _sign_of_another_width(np.frombuffer(head, dtype, len(head) // dtype.itemsize)):
+        raise ConfigError(
+            f"{member} does not seem to hold {dtype.name}: {sign}. Check dtype. If it is right, save the file with "
+            "np.save, whose header states the type."
+        )
     return TokenArray(0, dtype, member.size // dtype.itemsize)
+
+
+def _sign_of_another_width(first: NDArray[Any]) -> str:
+    """Too narrow a type splits each token in two, and too wide a type joins neighbours. Otherwise ""."""
+    if len(np.unique(first)) < _VARIED:
+        return ""
+    if first.itemsize > 1 and first[1::2].max() < _HIGH_HALVES:
+        return f"every second value is below {_HIGH_HALVES}, as when its type is wider"
+    if np.median(np.abs(np.diff(first.astype(float)))) > _LARGEST_VOCABULARY:
+        return f"it gives IDs as large as {first.max()}, as when its type is narrower"
+    return ""

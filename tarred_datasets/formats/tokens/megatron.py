@@ -30,7 +30,7 @@ class MegatronIndex:
         if magic != _MAGIC or version != 1 or code not in _TYPES:
             raise DecodeError(
                 f"{index} is not an index in Megatron's mmap format, version 1. Write the data again with "
-                "megatron-core."
+                "megatron-core. If its .bin is raw token IDs, move the index away and pass dtype."
             )
         self.dtype = np.dtype(_TYPES[code])
         self._data_size = data_size

@@ -2,8 +2,10 @@
 
 import posixpath
 import re
+from collections.abc import Iterable
 
 from tarred_datasets.formats import signatures
+from tarred_datasets.formats.tokens.options import FIELDS
 from tarred_datasets.storage.patterns import COMPRESSED_SUFFIXES
 
 PICKLES, TENSORS = (".pkl", ".pickle", ".pyd"), (".pt", ".pth")
@@ -12,7 +14,10 @@ JSONS = (".json", *JSON_LINES)
 DECODED = (*PICKLES, *TENSORS, *JSONS)
 ARRAYS = (".npy", ".bin", ".raw", ".dat", ".ds")
 
+_LONE_INDEX = "an index without an uncompressed .bin beside it"
 _FOREIGN = {
+    _LONE_INDEX: ".idx",
+    "an index": ".index",
     signatures.PARQUET: ".parquet",
     signatures.ARROW: ".arrow .feather",
     signatures.ZIP: ".zip .npz",
@@ -25,13 +30,19 @@ _FOREIGN = {
     "a TFRecord file": ".tfrecord .tfrecords",
 }
 _KIND_BY_SUFFIX = {suffix: kind for kind, suffixes in _FOREIGN.items() for suffix in suffixes.split()}
+_SAMPLE_FIELD = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>[A-Za-z]\w*)\.\w+(\.\w+)?")
 _LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _SIDE_FILE = re.compile(
-    r"\..*|(readme|license|notice)(\.\w+)?|_success|meta\.pkl|manifest\.jsonl?|merges\.txt|metadata(\..*)?\.json"
+    r"\..*|(readme|license|notice)(\.txt|\.rst)?|_success|meta\.pkl|manifest\.jsonl?|merges\.txt|metadata(\..*)?\.json"
     r"|(meta|index|config|state|stats|vocab|dataset_info|tokenizer|tokenizer_config|special_tokens_map)\.json"
-    r"|.*\.(md|py|sh|ipynb|ya?ml|toml|log|lock|model|vocab|crc|md5|sha256)"
+    r"|.*\.(md|py|sh|ipynb|ya?ml|toml|log|lock|model|vocab|crc|md5|sha256|ds\.metadata)"
 )
-_OTHER_FIELD = re.compile(r"(?:.*\.)?(labels?|(?:\w+_)?masks?|position_ids|token_type_ids|borders)\.\w+")
+# Such as 0.attention_mask.npy, labels_07.npy, and the ..._shuffle_idx.npy that Megatron leaves beside its data.
+_OTHER_FIELD = re.compile(
+    r"(?:.*[._-])?(?<!with_)(?<!no_)"
+    r"(?:(labels|masks?|position_ids|token_type_ids|borders|offsets|lengths)(?:[._-](?:part_)?\d+)?"
+    r"|(label|len|lens|length|sizes|idx|index|indices))\.\w+"
+)
 
 
 def plain_name(name: str) -> str:
@@ -54,20 +65,45 @@ def is_token_file(name: str) -> bool:
     return suffix_of(name) in (*DECODED, *ARRAYS)
 
 
-def foreign_kind(name: str, field: str | None) -> str:
+def foreign_kind(name: str) -> str:
     """What the file is, if its name says that it is data and no tokens. Otherwise ""."""
     base = plain_name(name)
     if _LITDATA_CHUNK.fullmatch(base):
         return "a chunk of LitData"
-    if (other := _OTHER_FIELD.fullmatch(base)) and other[1] != field:
-        return f"the {other[1]} of some tokens"
     return _KIND_BY_SUFFIX.get(posixpath.splitext(base)[1], "")
+
+
+def other_field(name: str, field: str | None) -> str:
+    """What the file holds, if its name says that it is numbers about tokens that lie elsewhere. Otherwise ""."""
+    found = _OTHER_FIELD.fullmatch(plain_name(name)) if is_token_file(name) else None
+    held = (found[1] or found[2]) if found else ""
+    return "" if field and field.endswith(held) else held
+
+
+def beside_tokens(members: Iterable[str], field: str | None) -> set[str]:
+    """Of a tar's members, the other fields of WebDataset samples that have one for tokens, as 0.input_ids.npy is."""
+    wanted = FIELDS if field is None else (field,)
+    keyed = [found for name in members if is_token_file(name) and (found := _SAMPLE_FIELD.fullmatch(name))]
+    with_tokens = {found["key"] for found in keyed if found["field"] in wanted}
+    return {found[0] for found in keyed if found["key"] in with_tokens and found["field"] not in wanted}
+
+
+def why_unread(what: object, name: str, field: str | None) -> str:
+    """The message for a file whose name says that it is data and no tokens. Otherwise ""."""
+    if held := other_field(name, field):
+        return f"{what} is taken for the {held} of other files' tokens, by its name. If it holds tokens, rename it."
+    kind = foreign_kind(name)
+    return refusal(what, kind) if kind else ""
 
 
 def refusal(what: object, kind: str) -> str:
     """The message for a file of a kind that is not read."""
     if kind in (signatures.TEXT, signatures.JSON):
         remedy = "Tokenize it with `tarred pack-text`."
+    elif kind == signatures.LFS_POINTER:
+        remedy = "Fetch the file itself with `git lfs pull`."
+    elif kind in (_LONE_INDEX, signatures.MEGATRON_INDEX):
+        remedy = "If it is Megatron's, put its .bin there."
     elif kind == signatures.AUDIO:
         remedy = "Read speech with td.AudioDataset."
     elif kind in (signatures.PARQUET, signatures.ARROW, signatures.MDS):

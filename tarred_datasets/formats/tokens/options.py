@@ -6,6 +6,9 @@ import numpy as np
 
 from tarred_datasets import arguments
 
+FIELDS = ("input_ids", "tokens")
+"""Where tokens are looked for if `field` is not given."""
+
 
 class TokenOptions(NamedTuple):
     """All of it is JSON, for the keys of cached tables. `dtype` is NumPy's code, such as "<u2"."""

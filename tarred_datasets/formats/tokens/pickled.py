@@ -3,12 +3,19 @@
 As everywhere, no name is imported. Each stands for a function here that gives a list, a dict or a numeric array.
 """
 
+import io
+import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from tarred_datasets.errors import DecodeError
 from tarred_datasets.formats import pickles
 from tarred_datasets.formats.pickles import Name, Postponed, Wrapped
+from tarred_datasets.formats.tokens import names
+from tarred_datasets.formats.tokens.arrays import HEAD
+from tarred_datasets.formats.tokens.values import SeveralValues
 from tarred_datasets.formats.torch_files import pickled_tensor_names
 from tarred_datasets.storage.member import Member
 
@@ -17,11 +24,28 @@ _MACHINE_TYPES = ["u1", "i1", *(f"{order}{kind}{size}" for size in "248" for kin
 
 
 def unpickle_tokens(member: Member, trust: bool) -> Any:
-    if trust:
-        return pickles.unpickle(member, trust=True)
+    """The file's value, or `SeveralValues` if `pickle.dump` wrote to it more than once."""
     data = member.read()
+    if not data:
+        raise DecodeError(f"{member} is empty, which no pickle is. Write it again.")
+    if b"joblib.numpy_pickle" in data[:HEAD]:
+        raise DecodeError(names.refusal(member, "a file of joblib"))
     with pickles.reporting(member, "pickle"):
-        return pickles.resolve(pickles.read(data, 0, pickled_tensor_names(data) | _NAMES)[0])
+        first, *others = _trusted_values(data) if trust else _values(data)
+    return SeveralValues([first, *others]) if others else first
+
+
+def _values(data: bytes) -> Iterator[Any]:
+    allowed, at = pickled_tensor_names(data) | _NAMES, 0
+    while at < len(data):
+        value, at = pickles.read(data, at, allowed)
+        yield pickles.resolve(value)
+
+
+def _trusted_values(data: bytes) -> Iterator[Any]:
+    file = io.BytesIO(data)
+    while file.tell() < len(data):
+        yield pickle.load(file)
 
 
 def _array_of_bytes(_class: object, _typecode: object, machine_type: int, data: bytes) -> Postponed:
@@ -41,8 +65,8 @@ _NAMES: dict[tuple[str, str], object] = {
     ("numpy", "dtype"): Name(pickles.type_or_objects),
     ("array", "array"): Name(lambda _typecode, values=(): values),
     ("array", "_array_reconstructor"): Name(_array_of_bytes),
-    ("transformers.tokenization_utils_base", "BatchEncoding"): Wrapped,
-    ("tokenizers", "Encoding"): Wrapped,
     ("copy_reg", "_reconstructor"): Name(_instance),
-    ("__builtin__", "object"): Name(None),  # It is only ever an argument.
+    # These are only ever arguments.
+    ("numpy", "memmap"): Name(None),
+    ("__builtin__", "object"): Name(None),
 }

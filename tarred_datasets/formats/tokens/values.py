@@ -1,5 +1,6 @@
 """The documents in a decoded value: a vector, a matrix, a list of vectors, a dict of one, or a list of dicts."""
 
+import itertools
 import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -8,11 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarred_datasets.errors import DecodeError
-from tarred_datasets.formats.tokens.options import TokenOptions
+from tarred_datasets.formats.tokens.options import FIELDS, TokenOptions
 
 DocumentId: TypeAlias = str | int | None
 
-_FIELDS = ("input_ids", "tokens")
 _LABEL_MASKS = ("loss_mask", "assistant_masks", "assistant_mask", "completion_mask", "label_mask")
 _IGNORED_LABEL = -100
 _EMPTY = np.zeros(0, np.uint8)
@@ -23,6 +23,10 @@ _FREE_VALUES, _VALUES_PER_BYTE, _VALUES_PER_VECTOR = 1 << 24, 32, 32
 
 class NoTokens(DecodeError):
     """The value is sound, but is something other than token IDs."""
+
+
+class SeveralValues(list[Any]):
+    """The values of a file that was written to more than once. Each counts as a line of JSON does."""
 
 
 class TokenDocuments(NamedTuple):
@@ -45,7 +49,9 @@ class _Rows(NamedTuple):
 def documents_of(value: Any, what: object, size: int, options: TokenOptions) -> TokenDocuments:
     """`what` names the file of `size` bytes that the value comes from."""
     gatherer, value = _Gatherer(what, size, options.field), _listed(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
+    if isinstance(value, SeveralValues):
+        return gatherer.records(record for own in map(_listed, value) for record in (own if _has_dicts(own) else [own]))
+    if _has_dicts(value):
         return gatherer.records(value)
     documents, is_flat = gatherer.record(value)
     if is_flat and options.eos_id is not None:
@@ -67,7 +73,7 @@ def _cut_after(eos_id: int, vector: TokenDocuments) -> TokenDocuments:
 class _Gatherer:
     def __init__(self, what: object, size: int, field: str | None) -> None:
         self._what = what
-        self._fields = _FIELDS if field is None else (field,)
+        self._fields = FIELDS if field is None else (field,)
         self._allowed = _FREE_VALUES + _VALUES_PER_BYTE * size
         self._entry: int | None = None
 
@@ -100,7 +106,7 @@ class _Gatherer:
         for field in self._fields:
             if field in record:
                 return field
-        keys = ", ".join(f"{key!r:.40}" for key, _ in zip(record, range(20), strict=False) if isinstance(key, str))
+        keys = ", ".join(f"{key!r:.40}" for key in itertools.islice(record, 20) if isinstance(key, str))
         raise self._no_tokens(
             f"has no key {self._fields[0]!r}, only [{keys}]. Pass the key of the token IDs as field. Text is "
             "tokenized by `tarred pack-text`."
@@ -126,7 +132,7 @@ class _Gatherer:
         marks = self._rows(record[key], any_numbers=True)
         if marks.lengths == rows.lengths:
             return np.asarray(marks.values != 0)
-        if self._field_of(record) in _FIELDS:  # Beside another field, it may well be that of input_ids.
+        if self._field_of(record) in FIELDS:  # Beside another field, it may well be that of input_ids.
             raise DecodeError(f"{self._place()} has a {key!r} of another shape than its tokens. Check the files.")
         return None
 
@@ -184,7 +190,7 @@ class _Gatherer:
 
     def _array(self, value: Any, any_numbers: bool) -> NDArray[Any]:
         if not hasattr(value, "__array__") and not hasattr(value, "typecode"):  # NumPy's, torch's or Python's.
-            raise self._other("text" if isinstance(value, str) else f"a {type(value).__name__}")
+            raise self._other("text" if isinstance(value, str) else f"a value of type {type(value).__name__}")
         try:
             array = np.asarray(value)
         except (TypeError, RuntimeError):
@@ -216,8 +222,14 @@ class _Gatherer:
 
 
 def _listed(value: Any) -> Any:
-    """A trusted pickle may hold an array of objects."""
-    return value.tolist() if isinstance(value, np.ndarray) and value.dtype == object else value
+    """A trusted pickle may hold an array of objects, or pandas' Series or DataFrame."""
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):
+        return value.to_dict("records")
+    return value.tolist() if getattr(value, "dtype", None) == np.dtype(object) else value
+
+
+def _has_dicts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _is_sequence(value: Any) -> bool:
