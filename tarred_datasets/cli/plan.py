@@ -27,12 +27,12 @@ _TOKEN_OPTIONS = ("length", "packing", "field", "dtype", "eos_id", "overlong", "
     "that packing takes, to show a step's text.",
 )
 @click.option("--length", type=click.IntRange(1), help="Read DATASET as token files, in rows of so many tokens.")
-@click.option("--packing", type=click.Choice(["concat", "documents"]))
-@click.option("--field")
-@click.option("--dtype")
-@click.option("--eos-id", type=int)
-@click.option("--overlong", type=click.Choice(["cut", "drop"]))
-@click.option("--trust-pickle", is_flag=True, default=None)
+@click.option("--packing", type=click.Choice(["concat", "documents"]), help="How rows are formed; concat by default.")
+@click.option("--field", help="The key of the tokens in a pickled dict.")
+@click.option("--dtype", help="The type of raw token files, such as uint16.")
+@click.option("--eos-id", type=int, help="The token that ends a document where nothing else says.")
+@click.option("--overlong", type=click.Choice(["cut", "drop"]), help="For documents longer than a row; cut by default.")
+@click.option("--trust-pickle", is_flag=True, default=None, help="Let pickles run code.")
 @click.option("--min-duration", type=float)
 @click.option("--max-duration", type=float)
 @click.option("--shard-strategy", type=click.Choice(["scatter", "replicate"]), default="scatter")
@@ -76,9 +76,9 @@ def plan(
 ) -> None:
     """Show what a Loader would do with DATASET, without reading audio.
 
-    DATASET is a packed folder, a pattern of tars, or a config (.yaml or .nemo) followed by any overrides. The other
-    options are named after the arguments of the dataset and the Loader; a config takes them as overrides instead.
-    For a config that mixes sources, it also shows how much the run takes from each.
+    DATASET is a packed folder, a pattern of tars, token files (with --length), or a config (.yaml or .nemo) followed by
+    any overrides. The other options are named after the arguments of the dataset and the Loader; a config takes them as
+    overrides instead. For a config that mixes sources, it also shows how much the run takes from each.
 
     \b
     Examples:

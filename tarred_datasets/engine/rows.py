@@ -43,6 +43,9 @@ class Rows:
     verify_checksums = True
     """Whether members are checked against the checksums that the catalog gives. The dataset sets it."""
 
+    fullness = 1.0
+    """The part of the rows' lengths that is not padding, where they come padded already."""
+
     def __init__(self, catalog: Catalog, starts: list[int] | None = None) -> None:
         """`starts` has the rows before each shard and then the total, if the caller knows them."""
         self.catalog = catalog

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import LABELS, RATE, assert_same, corpus, flat, peer, train_tokenizer
+from numbered_tokens import numbered_documents, write_pickles
 from omegaconf import OmegaConf
 
 import tarred_datasets as td
@@ -84,11 +85,19 @@ def configs(tmp_path_factory):
         "sentence": common | {"file_name": str(source), "tokens_in_batch": 64, "clean": False, "num_samples": 5},
         "l2r": common | {"file_name": str(source), "batch_size": 2, "max_seq_length": 4, "is_tarred": False},
     }
+    shards = str(write_pickles(folder / "tokens", numbered_documents(20)))
+    rows = common | {"kind": "tokens", "length": 32, "batch_size": 4, "pad_id": 1, "cu_seqlens": False}
+    own = {"data": shards, "packing": "documents", "overlong": "drop", "eos_id": 7, "trust_pickle": False}
+    token_sections = {
+        "tokens": rows | own,
+        "token mix": rows | {"data": {"a": own | {"weight": 2}, "b": {"data": shards, "weight": 0.5}}, "by": "tokens"},
+    }
     models = [
         (speech_sections, {"labels": LABELS}),
         (label_sections, {}),
         (translation_sections, {"encoder_tokenizer": tokenizer, "shared_tokenizer": True, "multilingual": False}),
         (language_sections, {"tokenizer": tokenizer}),
+        (token_sections, {}),
     ]
     built = {name: model | {"train_ds": section} for sections, model in models for name, section in sections.items()}
     return built | {"validation": {"labels": LABELS, "train_ds": one, "validation_ds": both, "test_ds": one}}
@@ -98,6 +107,7 @@ KINDS = [
     *("characters", "buckets", "concat", "lhotse", "lhotse weights", "input_cfg"),
     *("speaker", "classification", "multi_label", "plugin"),
     *("plain translation", "tarred translation", "sentence", "l2r"),
+    *("tokens", "token mix"),
 ]
 
 

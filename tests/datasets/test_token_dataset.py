@@ -199,6 +199,23 @@ def test_a_plan_names_the_documents_of_a_step(data, packing):
         assert torch.equal(rebuilt, batch["input_ids"])
 
 
+def test_a_plan_tells_the_padding_within_rows(tmp_path, data):
+    loose_fit = td.TokenDataset(loose(tmp_path, [[7] * 12] * 30), 20, packing="documents")
+    dropping = td.TokenDataset(data, 20, packing="documents", overlong="drop")
+    for dataset in (loose_fit, dropping, td.TokenDataset(data, 1000), td.Mix([loose_fit, dropping])):
+        for batch_size in (1, 4):
+            loader = td.Loader(dataset, batch_size=batch_size)
+            padding = torch.cat([batch["input_ids"] for batch in loader]).eq(0).double().mean().item()
+            assert loader.plan().padding == pytest.approx(padding) and padding > 0
+    options = ["--length", 20, "--packing", "documents", "--batch-size", 4]
+    assert "40.0%" in command("plan", tmp_path / "one.pkl", *options).stdout
+
+
+def test_a_tokenizers_name_is_no_tokenizer(data):
+    with pytest.raises(ValueError, match=r"got 'gpt2'\. Open it first"):
+        td.Loader(td.TokenDataset(data, 64), batch_size=4).plan().documents(0, "gpt2")
+
+
 def test_tarred_plan_shows_the_text_and_ids_of_a_step(tmp_path):
     model = train_tokenizer(tmp_path / "tokenizer")
     tokenizer = td.SentencePieceTokenizer(model)

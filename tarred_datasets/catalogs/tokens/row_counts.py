@@ -18,26 +18,28 @@ from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.threads import in_threads
 
 _AT_ONCE = 1024  # Blocks whose counts are stored together, so that an interrupted count keeps its work.
+_KIND = "token_row_counts"
 _UNKNOWN = -1
 _HUGE_DOCUMENT = 1 << 22
 
 
 class RowCounts(NamedTuple):
-    """The `rows` of each block, and the documents that are `dropped` for their length."""
+    """The `rows` of each block, and the documents that are `dropped` for their length, with their tokens."""
 
     rows: Ints
-    dropped: int
+    dropped: int = 0
+    dropped_tokens: int = 0
 
 
 def row_counts(stream: TokenStream, packing: Packing) -> RowCounts:
     """Whole documents take one pass over their borders, which is kept, unless a pack states the counts."""
     if not packing.whole_documents:
-        return RowCounts(ceil_div(np.diff(stream.blocks), packing.length), 0)
+        return RowCounts(ceil_div(np.diff(stream.blocks), packing.length))
     rows = _stated(stream, packing)
     if not len(blocks := np.flatnonzero(rows == _UNKNOWN)):
-        return RowCounts(rows, 0)
+        return RowCounts(rows)
     key = [packing.length, packing.drop, len(blocks)]
-    table = stream.derive("token_rows", key, partial(_count_all, stream, packing, blocks, key)).table
+    table = stream.derive(_KIND, key, partial(_count_all, stream, packing, blocks, key)).table
     rows[blocks] = as_numpy(table["rows"])
     if np.diff(stream.blocks)[blocks].sum() > _HUGE_DOCUMENT * as_numpy(table["documents"]).sum():
         warnings.warn(
@@ -45,7 +47,7 @@ def row_counts(stream: TokenStream, packing: Packing) -> RowCounts:
             'files. Give the eos_id that ends a document, or use packing="concat".',
             stacklevel=4,
         )
-    return RowCounts(rows, int(as_numpy(table["dropped"]).sum()))
+    return RowCounts(rows, int(as_numpy(table["dropped"]).sum()), int(as_numpy(table["dropped_tokens"]).sum()))
 
 
 def _stated(stream: TokenStream, packing: Packing) -> Ints:
@@ -69,7 +71,7 @@ def _count_all(stream: TokenStream, packing: Packing, blocks: Ints, key: object)
     if len(parts) == 1:
         return _count(stream, packing, blocks)
     return pa.concat_tables(
-        stream.derive("token_rows", [key, number], partial(_count, stream, packing, part)).table
+        stream.derive(_KIND, [key, number], partial(_count, stream, packing, part)).table
         for number, part in enumerate(parts)
     ).combine_chunks()
 
@@ -80,8 +82,13 @@ def _count(stream: TokenStream, packing: Packing, blocks: Ints) -> pa.Table:
             borders = stream.open(block, files).borders(files)
             files.confirm()
         sizes = np.diff(borders)
-        dropped = int(np.count_nonzero(sizes > packing.length)) if packing.drop else 0
-        return {"rows": packing.count(borders), "documents": len(sizes), "dropped": dropped}
+        dropped = sizes[sizes > packing.length] if packing.drop else sizes[:0]
+        return {
+            "rows": packing.count(borders),
+            "documents": len(sizes),
+            "dropped": len(dropped),
+            "dropped_tokens": int(dropped.sum()),
+        }
 
     threads = REMOTE_THREADS if any(file.origin for file in stream.files) else 1
     return pa.Table.from_pylist(in_threads(count, blocks.tolist(), threads))

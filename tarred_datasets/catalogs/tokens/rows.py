@@ -67,7 +67,7 @@ class _OpenBlock:
 
 class TokenRows(Rows):
     def __init__(self, stream: TokenStream, packing: Packing) -> None:
-        counts, dropped = row_counts(stream, packing)
+        counts, dropped, dropped_tokens = row_counts(stream, packing)
         starts = [0, *np.cumsum(counts).tolist()]
         name = stream.files[0].location
         if not starts[-1]:
@@ -83,6 +83,7 @@ class TokenRows(Rows):
         super().__init__(_BlockCatalog(stream, starts), starts)
         self.stream = stream
         self.packing = packing
+        self.fullness = (int(stream.blocks[-1]) - dropped_tokens) / (starts[-1] * packing.length)
         self.filtered = stream.filtered | ({"overlong_documents": dropped} if dropped else {})
         self._open: dict[int, _OpenBlock] = {}
         self._rows_read = 0

@@ -43,7 +43,12 @@ class Plan:
 
     @cached_property
     def padding(self) -> float:
-        """The fraction of the padded batches that is padding, by the manifest's lengths."""
+        """The fraction of the padded batches that is padding, by the manifest's lengths.
+
+        Rows of tokens have one length, and count with the mean padding of their source.
+        """
+        if self._sources.sources[0].dataset.engine_traits.has_documents:
+            return self._padding_within_rows()
         real, padded = 0.0, 0.0
         if self.samples == self.steps:  # Whole batches have no lengths to ask for.
             return 0.0
@@ -81,15 +86,20 @@ class Plan:
         `number` its place there, and `id` its stored ID, or None. `tokens` start at its token number `offset`. With a
         tokenizer, ours or one from transformers, there is also their `text`.
         """
+        decode = getattr(tokenizer, "ids_to_text", None) or getattr(tokenizer, "decode", None)
+        if tokenizer is not None and decode is None:
+            raise ValueError(
+                f"tokenizer must be one of ours or of transformers, got {tokenizer!r}. Open it first, as with "
+                "td.HuggingFaceTokenizer(name)."
+            )
         found = []
         with OpenFiles() as files:
             for number, (draw, lap) in enumerate(self._draws(step)):
                 _, source, row = self._sources.resolve(draw)
                 place = {"row": number, "key": self._sources.key(draw, lap)}
                 found += [place | document for document in source.dataset.rows.documents(row, lap, files)]
-        if tokenizer is None:
+        if decode is None:
             return found
-        decode = tokenizer.ids_to_text if hasattr(tokenizer, "ids_to_text") else tokenizer.decode
         return [document | {"text": decode(document["tokens"])} for document in found]
 
     @cached_property
@@ -99,6 +109,13 @@ class Plan:
             samples += len(batches.draws)
             repeats += int(np.count_nonzero(batches.draws // self._sources.rows >= REPEAT))
         return samples, repeats
+
+    def _padding_within_rows(self) -> float:
+        sources, total = self._sources, 0.0
+        padding = np.array([1 - source.dataset.rows.fullness for source in sources.sources])
+        for batches in self._windows():
+            total += float(padding[np.searchsorted(sources.starts, batches.draws % sources.rows, "right") - 1].sum())
+        return total / max(self.samples, 1)
 
     def _windows(self) -> Iterator[Batches]:
         return (gathered(map(self._schedule.__getitem__, indices)) for indices in self._schedule.windows())
