@@ -47,6 +47,11 @@ def samples_of(source: Any) -> Iterable[Any]:
     """Those of an iterable, or of a dataset that is only indexed."""
     if hasattr(source, "cast_column") and isinstance(source, Mapping):
         raise ValueError(f"source must be one split of the Hugging Face dataset, got all of {list(source)}")
+    if hasattr(source, "columns") and hasattr(source, "shape"):
+        raise ValueError(
+            f"source must give records, and a {type(source).__name__} gives its columns. Give its rows, as with "
+            'to_dict("records") of pandas or to_pylist() of Arrow.'
+        )
     if isinstance(source, Iterable) and not isinstance(source, Mapping):
         return source
     if isinstance(source, Mapping) or not hasattr(source, "__len__"):

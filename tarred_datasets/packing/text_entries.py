@@ -33,6 +33,7 @@ class Fields:
     """`field` and `id_field` are keys (dotted if nested), columns from 0, or names in a TSV header.
 
     Without a `field`, a record gives the first of `default_keys` that it has, and a row its `default_column`.
+    With `is_shared`, the other side of a pair comes from the same records.
     """
 
     field: str | int | None
@@ -41,6 +42,7 @@ class Fields:
     default_column: int
     has_tokenizer: bool
     unit: str = "line"
+    is_shared: bool = False
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -65,6 +67,10 @@ class Fields:
             for key in self.keys:
                 if (value := _looked_up(record, key)) is not _MISSING:
                     break
+            if self.field is None and key == "messages" and isinstance(value, str):
+                raise UnusableRecord(
+                    "has a string under 'messages'. Make it a list of messages, or name the field to pack it as text."
+                )
             if self.id_field is not None:
                 own_id = _looked_up(record, str(self.id_field))
         elif isinstance(record, tuple) and any(isinstance(cell, str) for cell in record):
@@ -98,7 +104,7 @@ class Fields:
         return text, len(text) + 1
 
     def _conversation(self, messages: Iterable[Any]) -> tuple[Content, int]:
-        if not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        if not all(isinstance(message, Mapping) and ("role" in message or "from" in message) for message in messages):
             raise UnusableRecord(
                 "has a list that is no conversation, whose messages each have a 'role' and 'content'. Convert it, or "
                 "if this is a file with one JSON array, save it with one record on each line."

@@ -53,8 +53,9 @@ class TextJob(Job[TextShard]):
             base.check(self._tokenizers, given.has_ids, folder)
         options = [maker.max_tokens, maker.max_ratio, maker.keep_all, given.has_ids, given.shard_tokens]
         settings = digest_of([self._tokenizers, options])
-        # Mended input trains another tokenizer, and is still the same command.
-        command = digest_of([given.inputs, given.trained_size or self._tokenizers, options])
+        # It is still the same command with a mended chat template, or with the tokenizer that mended input trains.
+        untemplated = [own | {"chat_template": None} for own in self._tokenizers.values()]
+        command = digest_of([given.inputs, given.trained_size or untemplated, options])
         self._contents = digest_of([settings, *(side.digest(0, self._total) for side in self._sides)])
         rate_note = f"{WORK}/rate-{self._contents}"
         rate = float(folder.read(rate_note) or token_rate(self._sides, maker, given.shard_tokens))

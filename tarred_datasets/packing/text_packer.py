@@ -36,7 +36,7 @@ from tarred_datasets.text.encoding import SPECIAL_TOKENS, Encoder
 _CLEAN_TOKENS = 512
 _SHARD_TOKENS = 1 << 24
 _MODEL = "tokenizer.model"
-_TEXT_KEYS, _ID_KEYS = ("text", "messages", "input_ids"), ("input_ids", "tokens", "text")
+_TEXT_KEYS, _ID_KEYS = ("text", "messages", "conversations", "input_ids"), ("input_ids", "tokens", "text")
 
 
 @dataclass(frozen=True)
@@ -104,9 +104,10 @@ def pack_translation(
         encoders = run.encoders([tokenizer, tokenizer if tgt_tokenizer is None else tgt_tokenizer], settings)
         source = run.source(src)
         target = source if tgt is src else run.source(tgt)
-        tgt_column = 1 if target is source or _same_files(source, target) else 0
-        source_fields = Fields(src_field, id_field, ("src",), 0, run.has_tokenizer)
-        target_fields = Fields(tgt_field, None, ("tgt",), tgt_column, run.has_tokenizer or tgt_tokenizer is not None)
+        is_shared = target is source or _same_files(source, target)
+        has_tgt_tokenizer = run.has_tokenizer or tgt_tokenizer is not None
+        source_fields = Fields(src_field, id_field, ("src",), 0, run.has_tokenizer, is_shared=is_shared)
+        target_fields = Fields(tgt_field, None, ("tgt",), 1 if is_shared else 0, has_tgt_tokenizer, is_shared=is_shared)
         sides = run.survey([source, target], [source_fields, target_fields])
         _check_counts(*sides)
         encoders = run.with_trained(encoders, settings, sides)

@@ -146,6 +146,11 @@ class _ParquetSlice(_FileSlice):
 
 
 def file_slices(found: Sequence[File], storage: Storage, fields: Fields) -> list[TextSlice]:
+    tables = [file.location for file in found if file.location.lower().endswith(with_compressed(".csv"))]
+    if tables and fields.unit != "file":
+        warnings.warn(
+            f"{tables[0]} is not split at its commas. Save a table as TSV, JSON Lines or Parquet.", stacklevel=1
+        )
     threads = _THREADS if any(file.origin for file in found) else 1
     return [*itertools.chain(*in_threads(partial(_slices_of, storage, fields), found, threads))]
 
@@ -198,20 +203,27 @@ def _named_form(member: Member) -> str | None:
 def _form(member: Member, fields: Fields) -> str:
     """By the name or, if that does not say, by the first line. A whole file, such as source code, may be any text."""
     form, is_piped = _named_form(member), _is_piped(member)
-    if form is None and (fields.unit != "file" or is_piped) and _starts_as_json(member, fields):
+    if form is None and (fields.unit != "file" or is_piped) and _is_record(_first_line(member), fields):
         return "json"
     if form in (None, "plain"):
         has_columns = fields.field is not None or (is_piped and ".tsv" in member.file.location.lower())
-        return "tsv" if has_columns else "plain"
+        return "tsv" if has_columns or (fields.is_shared and "\t" in _first_line(member)) else "plain"
     return str(form)
 
 
-def _starts_as_json(member: Member, fields: Fields) -> bool:
+def _first_line(member: Member) -> str:
+    return next(filter(str.strip, stream_lines(member)), "")
+
+
+def _is_record(line: str, fields: Fields) -> bool:
+    """A line like "[1]" is text if there is a tokenizer."""
     try:
-        first = _JSON.decode(next(filter(str.strip, stream_lines(member)), ""))
+        value = _JSON.decode(line)
     except (json.JSONDecodeError, RecursionError):
         return False
-    return isinstance(first, dict) or (isinstance(first, list) and not fields.has_tokenizer)
+    if isinstance(value, list):
+        return not fields.has_tokenizer or any(isinstance(item, dict) for item in value)
+    return isinstance(value, dict)
 
 
 def _can_be_cut(member: Member, fields: Fields) -> bool:
@@ -239,7 +251,7 @@ def _json_entries(lines: Iterator[tuple[int, str]], fields: Fields, member: Memb
             try:
                 record = _JSON.decode(line)
             except (ValueError, RecursionError):
-                raise fields.no_text() from None
+                raise UnusableRecord("is not a JSON object. Each line must hold one whole record.") from None
             yield fields.entry(record)
         except UnusableRecord as fault:
             raise ManifestError(f"{member}, line {number} {fault}") from None

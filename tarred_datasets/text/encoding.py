@@ -1,9 +1,12 @@
 """Blocks of texts or of conversations to the tokens that are packed."""
 
+import hashlib
 import itertools
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +71,8 @@ class Encoder:
             raise ValueError(f"the prefix must be text, got {prefix!r}")
         self._special_tokens, self._prefix = special_tokens, prefix
         self._name, self.tokenizer = _opened(tokenizer)
+        if special_tokens is None and isinstance(tokenizer, str | os.PathLike):
+            _warn_of_unread_config(Path(tokenizer))
         self.pad_id = _special_id(self.tokenizer, "pad_id")
         self._side: PlainSide | TransformersSide
         if isinstance(self.tokenizer, HuggingFaceTokenizer):
@@ -109,6 +114,8 @@ class Encoder:
 
     def describe(self) -> dict[str, Any]:
         """JSON for a pack's metadata."""
+        template = self._side.tokenizer.chat_template if isinstance(self._side, TransformersSide) else None
+        chats = {"chat_template": hashlib.sha256(repr(template).encode()).hexdigest()[:16]} if template else {}
         return {
             "name": self._name,
             "pad_id": self.pad_id,
@@ -118,6 +125,7 @@ class Encoder:
             "prefix": self._prefix,
             "head": self.head,
             "tail": self.tail,
+            **chats,
         }
 
     @cached_property
@@ -169,9 +177,19 @@ def _opened(given: Any) -> tuple[str, Any]:
         return _last_part(given.name_or_path) or type(given).__name__, HuggingFaceTokenizer(given)
     if not hasattr(given, "text_to_ids"):
         raise ValueError(
-            f"tokenizer must be a path, a name, a transformers tokenizer or an object with text_to_ids, got {given!r}"
+            f"tokenizer must be a path, a name, a transformers tokenizer or an object with text_to_ids, "
+            f"got {given!r:.80}"
         )
     return type(given).__name__, given
+
+
+def _warn_of_unread_config(path: Path) -> None:
+    if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file():
+        warnings.warn(
+            f"{path} is read without the tokenizer_config.json beside it, which names its EOS, its padding and its "
+            "languages. Give their folder instead, or choose special_tokens.",
+            stacklevel=1,
+        )
 
 
 def _last_part(path: str) -> str:

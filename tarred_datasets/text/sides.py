@@ -86,7 +86,8 @@ def _check_language(language: str | None, codes: Collection[str]) -> None:
     if codes and language is None:
         raise ConfigError(
             "The tokenizer is multilingual, and has to know each side's language. "
-            f"Give src_lang and tgt_lang, as codes like {min(codes)!r}."
+            f"Give src_lang and tgt_lang, as codes like {min(codes)!r}. For pack_text, set two different ones on a "
+            'transformers tokenizer, or give special_tokens="eos".'
         )
     if codes and language not in codes:
         raise ConfigError(

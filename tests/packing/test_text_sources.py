@@ -80,6 +80,29 @@ def test_a_command_is_read_as_what_it_prints(tmp_path):
         assert texts_in(pack(f"pipe:{line.format(tmp_path)}", tmp_path / str(number))) == expected
 
 
+def test_a_command_that_prints_a_json_array_is_not_taken_for_text(tmp_path):
+    (tmp_path / "a").write_text(json.dumps(RECORDS[:2]))
+    with pytest.raises(td.ManifestError, match="one record on each line"):
+        pack(f"pipe:cat {tmp_path}/a", tmp_path / "out")
+    (tmp_path / "a").write_text("[1]\nA note.\n")
+    assert texts_in(pack(f"pipe:cat {tmp_path}/a", tmp_path / "out")) == ["[1]", "A note."]
+
+
+@pytest.mark.parametrize("fields", [{}, {"tgt_field": 1}])
+def test_one_text_file_with_tabs_gives_both_sides(tmp_path, fields):
+    (pairs := tmp_path / "fra.txt").write_text("Go.\tVa !\tA licence\nHi.\tSalut !\tA licence\n")
+    packed = td.pack_translation(pairs, pairs, tmp_path / "out", tokenizer=Bytes(), **fields)
+    assert texts_in(packed) == ["Go.", "Va !", "Hi.", "Salut !"]
+
+
+def test_a_table_is_not_packed_as_its_names_or_with_its_commas_in_silence(tmp_path):
+    with pytest.raises(ValueError, match="a Table gives its columns"):
+        pack(pa.table({"the text": ["one"]}), tmp_path / "out")
+    (tmp_path / "a.csv").write_text("id,text\n1,one\n")
+    with pytest.warns(UserWarning, match="a.csv is not split at its commas"):
+        pack(tmp_path / "a.csv", tmp_path / "out")
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_large_plain_file_is_cut_without_losing_or_repeating_a_line(tmp_path, workers):
     lines = [*some_texts(200), "", "", "long\r" * 1000 + ".", *[""] * 2000, *some_texts(200, 1)]
@@ -97,6 +120,8 @@ def test_a_large_plain_file_is_cut_without_losing_or_repeating_a_line(tmp_path, 
         ("a.jsonl", b'{"input_ids": [1, -100]}', "line 1 has a list that is neither"),
         ("a.jsonl", b'{"input_ids": [1.5]}', "line 1 has a list that is neither"),
         ("a.json", json.dumps(RECORDS[:2]).encode(), "line 1 .* save it with one record on each line"),
+        ("a.json", json.dumps(RECORDS[:2], indent=1).encode(), "line 1 .* Each line must hold one whole record"),
+        ("a.parquet", parquet([{"messages": '[{"role": "user"}]'}]), "row 1 has a string under 'messages'"),
         ("a.parquet", FORMS["a.parquet"][:-20], "a.parquet is not sound Parquet"),
         ("a.parquet", parquet([{"body": "x"}]), r"has no column 'text', only \['body'\]"),
         (
@@ -105,7 +130,7 @@ def test_a_large_plain_file_is_cut_without_losing_or_repeating_a_line(tmp_path, 
             "row 1000 has a list that is neither",
         ),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_fault_is_named_with_its_place_before_anything_is_written(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)

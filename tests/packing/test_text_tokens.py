@@ -1,9 +1,10 @@
 """From texts and conversations, through a pack, to the very tokens and labels that their tokenizer gives."""
 
+import copy
 import json
 
 import pytest
-from helpers import command, peer
+from helpers import command, contents, peer
 from packed_texts import jsonl, sequences_in
 from translators import LANGUAGES, own_pairs, translator
 
@@ -64,6 +65,36 @@ def conversation(number):
     """Each answer repeats the question, so no token tells by itself whether it is a label."""
     turns = [" ".join(map(str, range(number, number + 1 + (number * turn) % 13))) for turn in range(1 + number % 3)]
     return [{"role": role, "content": f"Say {text}"} for text in turns for role in ("user", "assistant")]
+
+
+def test_sharegpt_conversations_and_bare_lists_from_a_command_go_through_the_template(tmp_path, smol):
+    messages = conversation(4)
+    shared = [{"from": {"user": "human", "assistant": "gpt"}[own["role"]], "value": own["content"]} for own in messages]
+    for name, record in {"shared": {"conversations": shared}, "bare": messages}.items():
+        (tmp_path / name).write_text(json.dumps(record))
+        packed = td.pack_text(f"pipe:cat {tmp_path / name}", tmp_path / f"{name}-out", tokenizer=smol)
+        assert sequences_in(packed) == [smol.apply_chat_template(messages, return_dict=False)]
+
+
+def test_no_pack_has_tars_of_two_chat_templates(tmp_path, smol):
+    other = copy.deepcopy(smol)
+    other.chat_template = smol.chat_template.replace("SmolLM", "Bob")
+    records = [{"messages": conversation(n)} for n in range(12)]
+    assert not td.pack_text(records, tmp_path / "out", tokenizer=smol, shard_tokens=300, part="0/2").finished
+    for out in ("out", "fresh"):
+        td.pack_text(records, tmp_path / out, tokenizer=other, shard_tokens=300)
+    assert contents(tmp_path / "out") == contents(tmp_path / "fresh")
+    with pytest.raises(td.ConfigError, match="already holds a dataset"):
+        td.pack_text(records, tmp_path / "out", tokenizer=smol, shard_tokens=300)
+    with pytest.raises(td.ConfigError, match="its chat_template differs"):
+        td.pack_text(records[:1], tmp_path / "out", tokenizer=smol, append=True)
+
+
+def test_a_tokenizer_json_that_leaves_its_eos_behind_is_warned_of(tmp_path, smol):
+    smol.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="without the tokenizer_config.json beside it"):
+        packed = td.pack_text([{"text": "Hi"}], tmp_path / "out", tokenizer=tmp_path / "tokenizer.json")
+    assert sequences_in(packed) == [smol("Hi").input_ids]
 
 
 def labels_of(tokenizer, messages):
