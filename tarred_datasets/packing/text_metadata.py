@@ -27,6 +27,8 @@ from tarred_datasets.storage.writing import Folder
 
 TAR_NAMES = re.compile(r"tokens_(\d+)\.tar")
 
+_VERSION_1_SETTINGS = {"special_tokens": None, "language": None, "prefix": ""}
+
 
 @dataclass(frozen=True)
 class TarFacts:
@@ -131,7 +133,11 @@ class TextBase:
         for side, new in tokenizers.items():
             old = self.content["tokenizers"].get(side, {})
             old, new = ({**own, **own.get("fingerprint", {})} for own in (old, new))
-            for key in sorted(old.keys() & new.keys() - {"name", "fingerprint", "special_tokens"}):
+            if "tail" in old:
+                old.pop("special_tokens")  # Two choices may give the same tokens.
+            elif old:
+                old |= _VERSION_1_SETTINGS
+            for key in sorted(old.keys() & new.keys() - {"name", "fingerprint"}):
                 if old[key] != new[key]:
                     raise ConfigError(
                         f"{folder} was packed with another {side} tokenizer ({old.get('name')}) or other settings: "

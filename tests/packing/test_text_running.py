@@ -171,6 +171,8 @@ def test_an_append_that_does_not_fit_is_refused(tmp_path, options, message):
 @pytest.mark.filterwarnings("error")
 def test_a_released_pack_can_be_appended_to(tmp_path):
     out = shutil.copytree(FIXTURES / "text_v1", tmp_path / "out")
+    with pytest.raises(td.ConfigError, match="its special_tokens differs"):
+        pack(["8 9"], out, tokenizer=Numbers(), special_tokens="none", append=True)
     packed = pack(["8 9"], out, tokenizer=Numbers(), append=True)
     dataset = td.TarredSentenceDataset(None, packed.metadata, Numbers())
     assert [dataset[row][0].tolist() for row in range(3)] == [[1, 4, 5, 2], [1, 7, 2], [1, 8, 9, 2]]
