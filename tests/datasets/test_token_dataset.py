@@ -211,7 +211,9 @@ def test_a_plan_tells_the_padding_within_rows(tmp_path, data):
     assert "40.0%" in command("plan", tmp_path / "one.pkl", *options).stdout
 
 
-def test_a_tokenizers_name_is_no_tokenizer(data):
+def test_a_wrong_tokenizer_is_named_as_the_fault(tmp_path, data):
+    options = ["--length", 8, "--batch-size", 1, "--step", 0, "--tokenizer", train_tokenizer(tmp_path / "tokenizer")]
+    assert "IDs up to 50000 from" in command("plan", loose(tmp_path, [3, 50_000]), *options).stderr
     with pytest.raises(ValueError, match=r"got 'gpt2'\. Open it first"):
         td.Loader(td.TokenDataset(data, 64), batch_size=4).plan().documents(0, "gpt2")
 

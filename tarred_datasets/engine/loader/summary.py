@@ -1,6 +1,6 @@
 """What a pass will do, found without reading any sample."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -100,7 +100,7 @@ class Plan:
                 found += [place | document for document in source.dataset.rows.documents(row, lap, files)]
         if decode is None:
             return found
-        return [document | {"text": decode(document["tokens"])} for document in found]
+        return [document | {"text": _text_of(document, decode)} for document in found]
 
     @cached_property
     def _counts(self) -> tuple[int, int]:
@@ -126,3 +126,13 @@ class Plan:
         draws = self._schedule[step % self.steps][1]
         laps = self._schedule.laps(draws)
         return [(draw, laps.get(draw, UNSHUFFLED)) for draw in draws.tolist()]
+
+
+def _text_of(document: dict[str, Any], decode: Callable[[list[int]], str]) -> str:
+    try:
+        return decode(document["tokens"])
+    except IndexError as error:
+        raise ValueError(
+            f"Row {document['key']} has token IDs up to {max(document['tokens'])} from {document['source']}, which the "
+            "tokenizer does not know. Give the tokenizer that made the files, or none to see the IDs."
+        ) from error
