@@ -118,6 +118,7 @@ def _token_files() -> list[bytes]:
     return [
         *pickled,
         encoded,
+        b"\0" + pickle.dumps(_MATRIX.astype(object), 2) + pickle.dumps(np.array(labelled)),
         b"\x01" + _written(functools.partial(torch.save, labelled)),
         b"\x02" + json.dumps(labelled).encode() + b"\n[1, 2]\n",
         b"\x03" + _written(lambda file: np.save(file, _MATRIX)),
