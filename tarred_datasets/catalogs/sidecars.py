@@ -111,7 +111,10 @@ def _write(
             is_empty &= not len(table)
             yield Stretch(table, np.full(len(table), number), np.full(len(table), np.nan))
         if is_empty:
-            raise ManifestError(f"{shards[0].location} and the other shards hold no audio. Check the paths.")
+            raise ManifestError(
+                f"{shards[0].location} and the other shards hold no audio. Check the paths. Tokens are read by "
+                "td.TokenDataset, and by `tarred plan` with --length."
+            )
 
     notes: list[list[str]] = []
     arrange(stretches(), np.zeros(len(shards), int), PagedManifest.file_ids_of, writer, {"notes": notes})

@@ -11,7 +11,7 @@ import numpy as np
 
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.errors import ConfigError, ManifestError
-from tarred_datasets.packing.text_entries import Content, Entry, by_weight
+from tarred_datasets.packing.text_entries import Content, Entry, ReadyIds, by_weight
 from tarred_datasets.packing.text_survey import Passage, entries_of
 from tarred_datasets.storage.threads import thread_pool
 from tarred_datasets.text.encoding import BadChat, Encoder, Sequences
@@ -100,11 +100,14 @@ class ChunkMaker:
         sequences = _taken(_concatenated(parts), np.argsort([*itertools.chain(*kinds.values())], kind="stable"))
         return sequences, np.diff(sequences.borders) <= added
 
-    def _ready(self, rows: list[Array]) -> Sequences:
-        tokens = np.concatenate(rows, dtype=np.int64, casting="unsafe")
+    def _ready(self, rows: list[ReadyIds]) -> Sequences:
+        tokens = np.concatenate([row.tokens for row in rows], dtype=np.int64, casting="unsafe")
         if self.adds_tokens and len(tokens):
             raise ConfigError("Ready token IDs are stored as they are. Leave out special_tokens, languages and prefix.")
-        return Sequences(tokens, np.cumsum([0, *map(len, rows)]), None)
+        mask = None
+        if any(row.mask is not None for row in rows):
+            mask = np.concatenate([np.ones(len(row.tokens), bool) if row.mask is None else row.mask for row in rows])
+        return Sequences(tokens, np.cumsum([0, *(len(row.tokens) for row in rows)]), mask)
 
 
 def blocks_of(sides: Sequence[Sequence[Passage]], weight: int) -> Iterator[list[list[Entry]]]:

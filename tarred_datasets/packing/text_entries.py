@@ -5,14 +5,25 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.engine.deferred import Array
+from tarred_datasets.errors import DecodeError
+from tarred_datasets.formats.tokens.options import FIELDS, TokenOptions
+from tarred_datasets.formats.tokens.values import MARKING_KEYS, documents_of
 
-Content: TypeAlias = str | Array | list[dict[str, Any]]
+
+class ReadyIds(NamedTuple):
+    """`mask` is True on the labels, or None if all are."""
+
+    tokens: Array
+    mask: Array | None = None
+
+
+Content: TypeAlias = str | ReadyIds | list[dict[str, Any]]
 """A text, ready token IDs, or a conversation."""
 
 Entry: TypeAlias = tuple[Content, int, str | int | None]
@@ -33,7 +44,8 @@ class Fields:
     """`field` and `id_field` are keys (dotted if nested), columns from 0, or names in a TSV header.
 
     Without a `field`, a record gives the first of `default_keys` that it has, and a row its `default_column`.
-    With `is_shared`, the other side of a pair comes from the same records.
+    With `is_shared`, the other side of a pair comes from the same records. With `reads_marks`, padding and labels of
+    ready token IDs are told by the keys beside them, as in token files.
     """
 
     field: str | int | None
@@ -43,6 +55,7 @@ class Fields:
     has_tokenizer: bool
     unit: str = "line"
     is_shared: bool = False
+    reads_marks: bool = False
 
     @cached_property
     def keys(self) -> tuple[str, ...]:
@@ -58,11 +71,12 @@ class Fields:
         if not found:
             raise UnusableRecord(f"has no column {self.keys[0]!r}, only {list(names)!r:.300}. Name the right field.")
         ids = () if self.id_field is None else (str(self.id_field), str(self.id_field).partition(".")[0])
-        return list(dict.fromkeys([found[0], *(name for name in ids if name in names)]))
+        marks = MARKING_KEYS if self.reads_marks and found[0] in FIELDS else ()
+        return list(dict.fromkeys([found[0], *(name for name in (*ids, *marks) if name in names)]))
 
     def entry(self, record: Any) -> Entry:
         """A record that is no dict and no row of texts is the content itself."""
-        value, own_id = record, _MISSING
+        value, own_id, marks = record, _MISSING, {}
         if type(record) is dict or isinstance(record, Mapping):
             for key in self.keys:
                 if (value := _looked_up(record, key)) is not _MISSING:
@@ -73,11 +87,15 @@ class Fields:
                 )
             if self.id_field is not None:
                 own_id = _looked_up(record, str(self.id_field))
+            if self.reads_marks and key in FIELDS:
+                marks = {name: record[name] for name in MARKING_KEYS if record.get(name) is not None}
         elif isinstance(record, tuple) and any(isinstance(cell, str) for cell in record):
             value, own_id = _cell(record, self.column), _cell(record, self.id_field)
         elif isinstance(record, int | float):
             value = _MISSING
         content, weight = self._content(value)
+        if marks and isinstance(content, ReadyIds):
+            content = _marked(content.tokens, marks)
         return content, weight, None if self.id_field is None else self._id(own_id)
 
     def no_text(self) -> UnusableRecord:
@@ -169,7 +187,15 @@ def _cell(row: tuple[Any, ...], column: object) -> Any:
     return row[int(str(column))] if str(column).isdecimal() and int(str(column)) < len(row) else _MISSING
 
 
-def _token_ids(value: Any) -> tuple[Array, int]:
+def _marked(tokens: Array, marks: dict[str, Any]) -> ReadyIds:
+    try:
+        found = documents_of({FIELDS[0]: tokens} | marks, "", len(tokens), TokenOptions())
+    except DecodeError as error:
+        raise UnusableRecord(str(error).strip()) from None
+    return ReadyIds(found.tokens, found.mask)
+
+
+def _token_ids(value: Any) -> tuple[ReadyIds, int]:
     try:
         ids = np.asarray(value) if len(value) else np.zeros(0, np.int64)
     except (TypeError, ValueError):
@@ -178,4 +204,4 @@ def _token_ids(value: Any) -> tuple[Array, int]:
         raise UnusableRecord(
             f"has a list that is neither a conversation nor token IDs from 0 to {_MOST_ID}. Name the right field."
         )
-    return ids, len(ids) + 1
+    return ReadyIds(ids), len(ids) + 1

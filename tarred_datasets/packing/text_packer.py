@@ -165,7 +165,8 @@ def pack_text(
         run.choose(tokenizer, train_vocab_size, special_tokens)
         settings = [{"stands_alone": nemo_layout}]
         encoders = run.encoders([tokenizer], settings)
-        fields = Fields(field, id_field, _TEXT_KEYS if run.has_tokenizer else _ID_KEYS, 0, run.has_tokenizer, unit)
+        keys = _TEXT_KEYS if run.has_tokenizer else _ID_KEYS
+        fields = Fields(field, id_field, keys, 0, run.has_tokenizer, unit, reads_marks=True)
         sides = run.survey([run.source(files)], [fields])
         most = max_tokens or (_CLEAN_TOKENS if clean else None)
         maker = ChunkMaker(run.with_trained(encoders, settings, sides), most, None, False, adds_tokens)

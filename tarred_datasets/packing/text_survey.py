@@ -163,7 +163,9 @@ def _tallies(text_slice: TextSlice, tally_weight: int) -> Iterator[list[int]]:
 def _as_bytes(content: Content) -> bytes:
     if isinstance(content, str):
         return content.encode()
-    return json.dumps(content).encode() if isinstance(content, list) else content.astype("<u4").tobytes()
+    if isinstance(content, list):
+        return json.dumps(content).encode()
+    return content.tokens.astype("<u4").tobytes() + (b"" if content.mask is None else content.mask.tobytes())
 
 
 def _spanning(starts: Ints, start: int, stop: int) -> tuple[int, int]:

@@ -94,7 +94,7 @@ def _rows(
     for chunk in maker.chunks([side.passages(0, len(side)) for side in sides], CHUNK_TOKENS):
         tokens, borders, mask = chunk.sequences
         if mask is not None or chunk.faults:
-            raise ConfigError("NeMo's layout has no masks, so it cannot hold conversations. Use the default layout.")
+            raise ConfigError("NeMo's layout has no masks, so it cannot hold conversations or labels. Use the default.")
         sequences = [tokens[start:stop] for start, stop in itertools.pairwise(borders.tolist())]
         yield from zip(*(sequences[side :: len(sides)] for side in range(len(sides))), strict=True)
         dropped.update(chunk.dropped)

@@ -41,6 +41,7 @@ class Kind:
     noun: str
     suffixes: tuple[str, ...]
     error: type[TarredError]
+    keeps_copies: bool = False  # The caller chooses among compressed copies of one file.
 
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
@@ -81,7 +82,7 @@ def in_folder(folder: str, paths: Iterable[str], kind: Kind) -> list[str]:
     names = {path: path.rpartition("/")[2].lower() for path in paths}
     found = [path for path, name in names.items() if name.endswith(kind.suffixes) and not name.startswith(".")]
     present = set(found)
-    found = [path for path in found if not _is_compressed_copy(path, present)]
+    found = [path for path in found if kind.keeps_copies or not _is_compressed_copy(path, present)]
     if not found:
         raise kind.error(
             f"The folder {urls.shown(folder)!r} holds no {kind.noun} ({kind.suffixes[0]}). Check the path."

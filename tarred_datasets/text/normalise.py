@@ -8,7 +8,7 @@ from text_unidecode import unidecode
 
 from tarred_datasets.text.spelling import spell
 
-Warn = Callable[[str, str], None]
+Warn = Callable[[str, str], object]
 
 # A full stop is consumed, so "lt.col." depends on this order.
 _ABBREVIATIONS = dict(

@@ -508,3 +508,13 @@ def test_a_dataset_of_ones_own_is_told_only_of_compressed_members(tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.pkl": b"", "a.json": b"", "a.npy": b"", "b.pkl.gz": b""})
     with pytest.warns(UserWarning, match=r"1 member.* not read, the first being 'b\.pkl\.gz'"):
         assert len(Own().index(tar, ".pkl")) == 1
+
+
+@pytest.mark.parametrize("first", ["a.pkl", "a.pkl.gz"])
+def test_every_compressed_copy_is_counted(tmp_path, first):
+    data = pickle.dumps(FLAT)
+    files = {first: gzip.compress(data) if first.endswith(".gz") else data}
+    write_files(tmp_path, files | {"a.pkl.bz2": bz2.compress(data), "a.pkl.xz": lzma.compress(data)})
+    with pytest.warns(UserWarning, match="taken for a copy"):
+        stream = stream_of(tmp_path)
+    assert (documents_in(stream), stream.filtered) == ([FLAT], {"unread_members": 2})

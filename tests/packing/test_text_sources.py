@@ -313,3 +313,38 @@ def test_conversations_are_stored_whole_with_their_masks(tmp_path):
     for out in ("mended", "fresh"):
         pack(tmp_path / "a.jsonl", tmp_path / out, tokenizer=tokenizer, shard_tokens=500)
     assert contents(tmp_path / "mended") == contents(tmp_path / "fresh")
+
+
+MARKED = [
+    {"input_ids": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, -100, 7, -100]},
+    {"input_ids": [8, 9], "attention_mask": [1, 1], "labels": [8, 9]},
+]
+
+
+@pytest.mark.parametrize("source", ["records", "jsonl", "parquet"])
+def test_ready_ids_lose_their_padding_and_keep_their_labels(tmp_path, source):
+    path = tmp_path / f"a.{source}"
+    if source == "parquet":
+        pq.write_table(pa.Table.from_pylist(MARKED), path)
+    else:
+        path.write_text("".join(json.dumps(record) + "\n" for record in MARKED))
+    td.pack_text(MARKED if source == "records" else path, tmp_path / "out", progress=False)
+    row = td.TokenDataset(tmp_path / "out", 5)[0]
+    assert row["input_ids"].tolist() == [5, 6, 7, 8, 9]
+    assert row["labels"].tolist() == [-100, -100, 7, 8, 9]
+
+
+def test_labels_that_are_not_the_tokens_are_refused_with_their_record(tmp_path):
+    with pytest.raises(td.ManifestError, match=r"^Record 2 has 'labels' that are neither its tokens nor -100"):
+        td.pack_text([*MARKED, {"input_ids": [1, 2, 3], "labels": [-100, 9, 9]}], tmp_path / "out", progress=False)
+
+
+def test_a_pack_is_not_trained_on_until_it_is_finished(tmp_path):
+    records = [{"input_ids": [n + 1] * 100} for n in range(60)]
+    td.pack_text(records, tmp_path / "out", shard_tokens=1000, part="0/2", progress=False)
+    with pytest.raises(td.ShardError, match="is not finished"):
+        td.TokenDataset(tmp_path / "out", 100)
+    td.pack_text(records, tmp_path / "out", shard_tokens=1000, part="1/2", progress=False)
+    assert len(td.TokenDataset(tmp_path / "out", 100)) == 60
+    (tmp_path / "out/metadata.json").unlink()
+    assert len(td.TokenDataset(tmp_path / "out", 100)) == 60  # Its counts of rows are not taken for tokens.

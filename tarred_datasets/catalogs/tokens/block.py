@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.catalogs.tokens.bundles import Bundle, bundles_among
 from tarred_datasets.catalogs.tokens.groups import FileGroup
 from tarred_datasets.catalogs.tokens.part_table import DTYPES, NONE, PartKind
 from tarred_datasets.catalogs.tokens.parts import TokenPart, opened
+from tarred_datasets.catalogs.tokens.small_lists import SmallLists, bundles_among
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.formats.tokens.values import DocumentId
 from tarred_datasets.plan.hashing import Ints
@@ -75,7 +75,7 @@ class TokenBlock:
             self._run_starts.append(self._run_starts[-1] + run.stop - run.first)
             self._starts[-1:] = run.borders.tolist()
         self._parts: list[TokenPart | None] = [None] * self._run_starts[-1]
-        self._bundles: dict[int, tuple[Bundle, int]] = {}  # By part, with the position of the bundle's first token.
+        self._bundles: dict[int, tuple[SmallLists, int]] = {}  # By part, with the position of the bundle's first token.
         for run, first_part in zip(runs, self._run_starts, strict=False):
             for bundle in bundles_among(run.group, run.first, run.stop):
                 numbers = range(first_part + bundle.first - run.first, first_part + bundle.stop - run.first)

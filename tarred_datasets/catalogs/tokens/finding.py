@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from tarred_datasets.catalogs.folders import WORK
 from tarred_datasets.catalogs.tokens.metadata import METADATA, Metadata
 from tarred_datasets.catalogs.tokens.omissions import UNREAD, Omissions
 from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, ShardError
@@ -17,7 +18,7 @@ from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import COMPRESSED_SUFFIXES, TAR_SUFFIXES, Exact, Kind, Paths
 from tarred_datasets.storage.threads import in_threads
 
-_ANY_FILE = Kind("token file", (".tar", ""), ShardError)
+_ANY_FILE = Kind("token file", (".tar", ""), ShardError, keeps_copies=True)
 _REQUESTS = 32
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])")
@@ -46,6 +47,7 @@ def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenF
             packs[metadata] = metadata.tars(None).shards
             found |= dict.fromkeys(packs[metadata])
         else:
+            _refuse_unfinished(item, storage)
             found |= dict.fromkeys(_find(item, storage))
             named.add(os.path.abspath(os.path.expanduser(item)) if urls.is_local(item) else urls.shown(item))
     if not found:
@@ -86,10 +88,18 @@ def _metadata_at(item: str, storage: Storage) -> Metadata | None:
         return None
     if metadata.kind not in (None, "text"):
         raise ConfigError(
-            f"{metadata.path} describes a {metadata.kind} pack, not running text. Read it with "
-            "td.TarredTranslationDataset."
+            f"{metadata.path} describes a {metadata.kind} pack, not running text. Read it with td.TranslationDataset."
         )
     return metadata
+
+
+def _refuse_unfinished(item: str, storage: Storage) -> None:
+    is_folder = not item.startswith(urls.PIPE) and not _is_data_file(item)
+    if is_folder and storage.exists(urls.join(os.path.expanduser(item), f"{WORK}/command")):
+        raise ShardError(
+            f"The pack in {urls.shown(item)} is not finished, and has only some of its tars. Run its command again, "
+            "or wait for its other parts."
+        )
 
 
 def _is_data_file(name: str) -> bool:
@@ -172,7 +182,7 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
             continue
         elif reason := names.why_unread(location, location, field):
             omissions.add(UNREAD, reason)
-        elif location.endswith(COMPRESSED_SUFFIXES) and location.rpartition(".")[0] in locations:
+        elif _is_copy(location, locations):
             omissions.add(UNREAD, f"{location} is taken for a copy of the file beside it. If it is none, rename it.")
         elif _is_data_file(location):
             chosen.append(file)
@@ -186,6 +196,15 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
     for file in unknown:
         omissions.add(UNREAD, f"{file.location} is not named as token files are. To read it, name it by itself.")
     return chosen
+
+
+def _is_copy(location: str, present: set[str]) -> bool:
+    """Of one name in several compressions, the plain file is read, or else the first of them."""
+    original, suffix = os.path.splitext(location)
+    if suffix not in COMPRESSED_SUFFIXES:
+        return False
+    earlier = ("", *COMPRESSED_SUFFIXES[: COMPRESSED_SUFFIXES.index(suffix)])
+    return any(original + other in present for other in earlier)
 
 
 def _holds_tokens(folder: str) -> bool:

@@ -1,8 +1,9 @@
 """A token stream as rows of one length. Its shards are the stream's blocks, and a row is named by its number."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -105,7 +106,7 @@ class TokenRows(Rows):
 
     def count_in(self, shard: int, lap: Lap) -> int:
         with OpenFiles() as files:
-            return self._layout(self.stream.open(shard, files), shard, lap, files).rows
+            return self._layout(partial(self.stream.open, shard, files), shard, lap, files).rows
 
     def documents(self, row: int, lap: Lap, files: OpenFiles) -> list[dict[str, Any]]:
         block, ranges = self.pieces(row, lap, files)
@@ -155,7 +156,8 @@ class TokenRows(Rows):
         return block
 
     def _arrange(self, block: _OpenBlock, shard: int, lap: Lap, files: OpenFiles) -> _Arranged:
-        layout, planned = self._layout(block.tokens, shard, lap, files), self.starts[shard + 1] - self.starts[shard]
+        layout = self._layout(lambda: block.tokens, shard, lap, files)
+        planned = self.starts[shard + 1] - self.starts[shard]
         if layout.rows != planned and not lap.rests:
             raise ShardError(
                 f"The documents from token {self.stream.blocks[shard]:,}, in {self.shard_name(shard)}, give "
@@ -165,6 +167,7 @@ class TokenRows(Rows):
         block.laps = dict([*block.laps.items(), (lap, arranged)][-_MOST_LAPS:])
         return arranged
 
-    def _layout(self, block: TokenBlock, shard: int, lap: Lap, files: OpenFiles) -> RowLayout:
-        borders = block.borders(files) if self.packing.whole_documents else self.stream.blocks[shard : shard + 2]
+    def _layout(self, block: Callable[[], TokenBlock], shard: int, lap: Lap, files: OpenFiles) -> RowLayout:
+        """Concatenated rows need nothing from the files, so for them the block is not opened."""
+        borders = block().borders(files) if self.packing.whole_documents else self.stream.blocks[shard : shard + 2]
         return self.packing.layout(borders, shard, lap)

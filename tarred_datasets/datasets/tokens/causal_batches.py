@@ -49,8 +49,10 @@ def batch_of(rows: Sequence[TokenRow], positions: Array, allocate: Allocate) -> 
     np.concatenate(counting, out=position_ids.reshape(-1))
     labels[:] = ids
     flat_labels = labels.reshape(-1)
-    for ignored in [firsts, *paddings] if firsts else paddings:
-        flat_labels[ignored] = IGNORED
+    if firsts:
+        flat_labels[firsts] = IGNORED
+    for padding in paddings:
+        flat_labels[padding] = IGNORED
     for number, row in enumerate(rows):
         if row.masks is not None:
             _apply_masks(labels[number], row.pieces, row.masks)

@@ -35,7 +35,7 @@ _LITDATA_CHUNK = re.compile(r"chunk-\d+-\d+(\.\w+)?\.bin")
 _SIDE_FILE = re.compile(
     r"\..*|(readme|license|notice)(\.txt|\.rst)?|_success|meta\.pkl|manifest\.jsonl?|merges\.txt|metadata(\..*)?\.json"
     r"|(meta|index|config|state|stats|vocab|dataset_info|tokenizer|tokenizer_config|special_tokens_map)\.json"
-    r"|.*\.(md|py|sh|ipynb|ya?ml|toml|log|lock|model|vocab|crc|md5|sha256|ds\.metadata)"
+    r"|rows_[0-9a-f]{8}\.npy|.*\.(md|py|sh|ipynb|ya?ml|toml|log|lock|model|vocab|crc|md5|sha256|ds\.metadata)"
 )
 # Such as 0.attention_mask.npy, labels_07.npy, and the ..._shuffle_idx.npy that Megatron leaves beside its data.
 _OTHER_FIELD = re.compile(

@@ -14,6 +14,9 @@ from tarred_datasets.formats.tokens.options import FIELDS, TokenOptions
 DocumentId: TypeAlias = str | int | None
 
 _LABEL_MASKS = ("loss_mask", "assistant_masks", "assistant_mask", "completion_mask", "label_mask")
+MARKING_KEYS = ("attention_mask", "labels", *_LABEL_MASKS)
+"""The keys beside the tokens that say which are padding, and which are labels."""
+
 _IGNORED_LABEL = -100
 _EMPTY = np.zeros(0, np.uint8)
 

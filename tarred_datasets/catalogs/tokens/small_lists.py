@@ -18,7 +18,7 @@ _BUNDLE_BYTES = 1 << 16
 _SMALL_BYTES = 1 << 15
 
 
-class Bundle:
+class SmallLists:
     """The parts of a group from `first` up to `stop`. It explains nothing: where it fails, they are read one by one."""
 
     def __init__(self, group: FileGroup, first: int, stop: int) -> None:
@@ -51,7 +51,7 @@ class Bundle:
         return np.concatenate(pieces)
 
 
-def bundles_among(group: FileGroup, first: int, stop: int) -> Iterator[Bundle]:
+def bundles_among(group: FileGroup, first: int, stop: int) -> Iterator[SmallLists]:
     table, own = group.table, slice(first, stop)
     facts = table.column
     fits = (
@@ -64,4 +64,4 @@ def bundles_among(group: FileGroup, first: int, stop: int) -> Iterator[Bundle]:
     borders = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]
     for low, high in itertools.pairwise(borders):
         if fits[low]:
-            yield Bundle(group, first + low, first + high)
+            yield SmallLists(group, first + low, first + high)
