@@ -25,6 +25,7 @@ from tarred_datasets.storage.files import describe
 
 CACHE = token_corpora.FOLDER / "scale_cache"
 RANKS = 1024
+FEW_RANKS = 64  # A change of length takes time for each old rank.
 
 
 def linked_pack(scratch: Path, tokens: int) -> Path:
@@ -79,8 +80,9 @@ def starts(folder: Path, packing: str) -> None:
     state = isolated(functools.partial(late_state, make))
     show(f"{packing}: resumed at 90%", functools.partial(start, state))
     show(f"{packing}: resumed at 90% on 768 ranks", functools.partial(start, state, ranks=768))
-    show(f"{packing}: resumed at 90% at length 32,768", functools.partial(start, state, length=32768))
-    row(f"{packing}: bytes of that state", len(json.dumps(state)), "", "")
+    state = isolated(functools.partial(late_state, functools.partial(make, ranks=FEW_RANKS)))
+    longer = functools.partial(start, state, ranks=FEW_RANKS, length=32768)
+    show(f"{packing}: resumed at 90% at length 32,768, on {FEW_RANKS} ranks", longer)
 
 
 if __name__ == "__main__":

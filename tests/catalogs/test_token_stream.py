@@ -99,7 +99,7 @@ FILES = {
         [FLAT, *MATRIX],
     ),
     "zstd and lz4": (
-        {f"a.pkl.{codec}": pa.compress(pickle.dumps(RAGGED), codec, asbytes=True) for codec in ("lz4", "zstd")},
+        {f"{codec}.pkl.{codec}": pa.compress(pickle.dumps(RAGGED), codec, asbytes=True) for codec in ("lz4", "zstd")},
         {},
         RAGGED * 2,
     ),
