@@ -4,8 +4,9 @@ The method is in timing.py, and the peers' settings are in token_peers.py.
 """
 
 import argparse
+import os
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import token_corpora
 import token_peers
+import torch
 from timing import Epoch, Speed, describe_machine, header, isolated, quieten, race, row
 from token_corpora import BATCH, LENGTH, LIST_SHARDS, PAD, SHARDS, VOCABULARY, built
 from token_peers import Batch
@@ -68,6 +70,26 @@ def ours_once(name: str, folder: Path) -> Contender:
     would spare it that work from the second epoch on. So each epoch has a new process, and pays for starting it.
     """
     return Contender(name, partial(ours, folder, persistent=False), once_per_process=True)
+
+
+def floor(folder: Path, workers: int) -> Epoch:
+    """A read for each row and three filled tensors, in this process, with no plan, dataset or hand-over."""
+    file = os.open(folder / "tokens.bin", os.O_RDONLY)
+    row_bytes, positions = 2 * LENGTH, np.arange(LENGTH)
+    starts = np.random.default_rng(0).permutation(os.fstat(file).st_size // row_bytes) * row_bytes
+    steps, tokens = starts.reshape(-1, BATCH).tolist(), np.empty((BATCH, LENGTH), np.uint16)
+    ids, position_ids, labels = np.empty((3, BATCH, LENGTH), np.int64)
+    arrays = {"input_ids": ids, "position_ids": position_ids, "labels": labels}
+    batch, buffers = {name: torch.from_numpy(own) for name, own in arrays.items()}, [[own] for own in tokens]
+
+    def epoch() -> Iterator[Batch]:
+        for step in steps:
+            for buffer, start in zip(buffers, step, strict=True):
+                os.preadv(file, buffer, start)
+            ids[:], position_ids[:], labels[:] = tokens, positions, tokens
+            yield batch
+
+    return epoch
 
 
 def checked_ids(batch: Batch) -> np.ndarray:
@@ -142,11 +164,12 @@ def token_files(options: argparse.Namespace) -> None:
         ours_once("Ours, on our pack with checksums", built("pack", token_corpora.write_pack)),
     ]
     in_threads = Contender("LitData, in threads", partial(litdata, backend="thread"), fixed_rows=True)
+    bare = Contender("The floor", partial(floor, megatron), fixed_rows=True)
     written = Contents.written(SHARDS)
     require_equal_unshuffled(megatron, written)
     header("Loader", "Workers", "Million tokens per second", "The first over it", "Per CPU second")
     for workers in options.workers:
-        contenders = [*everyone, in_threads] if workers else everyone
+        contenders = [*everyone, in_threads if workers else bare]
         speeds = measure(contenders, workers, written, turns=options.turns, seconds=options.seconds, stride=1)
         for contender, speed in zip(contenders, speeds, strict=True):
             row(contender.name, workers, speed.wall, *(("", "") if speed is speeds[0] else ratios(speeds[0], speed)))
