@@ -91,9 +91,9 @@ def as_tokens(value: Any, axes: int, member: Member) -> NDArray[Any]:
         claimed = 1
         first = value
         for _ in range(_MOST_AXES * 2):  # A list may hold one and the same list many times.
-            if isinstance(first, list | tuple) and first:
-                claimed = claimed * len(first)
-                first = first[0]
+            if not (isinstance(first, list | tuple) and first):
+                break
+            claimed, first = claimed * len(first), first[0]
         if claimed * np.size(first) > member.size + (1 << 20):
             raise ValueError
         array = np.asarray(value) if len(value) else np.zeros((0,) * axes, np.int64)

@@ -19,6 +19,7 @@ from tarred_datasets.engine.collation.padding import Allocate, columns
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.deferred import Array
+from tarred_datasets.engine.traits import Together
 from tarred_datasets.errors import ConfigError, DecodeError
 from tarred_datasets.formats.npy import PICKLE_SUFFIXES, confirm_header, describe_npy, narrowest, read_pickled
 from tarred_datasets.plan.hashing import Floats
@@ -75,7 +76,9 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         self._decoded: OrderedDict[int, Array] = OrderedDict()
         self._confirmed: set[int] = set()
         batch_format = f"windows of {self.max_seq_length} with the padding {self.pad_id}"
-        self.engine_traits = replace(self._traits(batch_format), endless=True)
+        self.engine_traits = replace(
+            self._traits(batch_format), endless=True, load_together=TarredL2RLanguageModelingDataset._load_together
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decoded": OrderedDict()}
@@ -87,7 +90,15 @@ class TarredL2RLanguageModelingDataset(TextDataset):
 
     def load(self, row: int, member: Member, context: Context) -> Array:
         """The window with its last label: L + 1 tokens, or fewer in a tail."""
-        chunk, place = self.rows.member_of(row)
+        return self._window(*self.rows.member_of(row), member)
+
+    def _load_together(self, together: Together) -> list[Array] | None:
+        if getattr(self.load, "__func__", None) is not TarredL2RLanguageModelingDataset.load:
+            return None
+        rows = self.rows
+        return [self._window(*rows.member_of(row), rows.member(row, together.files)) for row in together.rows]
+
+    def _window(self, chunk: int, place: int, member: Member) -> Array:
         (start, dtype, tokens), first = self._layout[chunk], place * self.batch_step
         if dtype is None:
             return self._decode(chunk, member)[first : first + self.max_seq_length + 1]
