@@ -80,7 +80,7 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         left = (self.n_fft - self.win_length) // 2
         self.register_buffer("_window", nn.functional.pad(taper, (left, self.n_fft - self.win_length - left)), False)
         equal_areas = mel_norm is not None and bool(arguments.one_of("mel_norm", mel_norm, ["slaney"]))
-        filters = _mel_filters(sample_rate, self.n_fft, features, lowfreq, highfreq or sample_rate / 2, equal_areas)
+        filters = mel_filters(sample_rate, self.n_fft, features, lowfreq, highfreq or sample_rate / 2, equal_areas)
         self.register_buffer("_filters", torch.from_numpy(filters).float(), False)
 
     @torch.no_grad()
@@ -149,7 +149,7 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         return values.div_(variance.sqrt_().add_(_DEVIATION_GUARD))
 
 
-def _mel_filters(rate: int, n_fft: int, count: int, low: float, high: float, equal_areas: bool) -> Array:
+def mel_filters(rate: int, n_fft: int, count: int, low: float, high: float, equal_areas: bool) -> Array:
     """Triangles that are evenly spaced in mels, as [bins, count]."""
 
     def mels(hertz: float) -> float:
