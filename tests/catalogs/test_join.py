@@ -127,3 +127,58 @@ def test_construction_fails_on_a_missing_shard_or_no_lines(tmp_path):
         dataset(f"{tmp_path}/audio_{{0..1}}.tar", data.manifest)
     with pytest.raises(td.ManifestError, match=r"No line of .* is left \(left out: \{'min_duration': 2\}\)"):
         data.dataset(min_duration=5)
+
+
+def two_corpora(folder, names_of, tar_name="{corpus}/audio_{shard}.tar"):
+    """A clip's length tells its corpus, its shard and its place. Returns the tars, each corpus's lines, and those."""
+    tars, lines, frames = [], {}, []
+    for number, (name, names) in enumerate(names_of.items()):
+        lines[name] = []
+        for shard in range(2):
+            own = {f"{shard}{base}.wav": 100 * number + 10 * shard + at + 1 for at, base in enumerate(names)}
+            path = folder / tar_name.format(corpus=name, shard=shard)
+            tars.append(write_tar(path, {member: clip(size) for member, size in own.items()}))
+            lines[name] += [
+                {"audio_filepath": member, "duration": None, "shard_id": shard, "text": "a" * size}
+                for member, size in own.items()
+            ]
+            frames += own.values()
+    return tars, lines, frames
+
+
+def assert_each_has_its_own_clip(tars, manifests, frames):
+    samples = td.AudioDataset(tars, manifests, sample_rate=RATE)
+    assert [(len(sample["audio"]), len(sample["text"])) for sample in samples] == [(size, size) for size in frames]
+
+
+@pytest.mark.parametrize("tar_name", ["{corpus}/audio_{shard}.tar", "tars/{corpus}_{shard}.tar"])
+@pytest.mark.parametrize(
+    "places",
+    [("m/1.json", "m/2.json"), ("x/m.json", "y/m.json"), ("a/m.json", "y/m.json"), ("a/one.json", "a/two.json")],
+)
+def test_corpora_with_equal_names_pair_with_their_manifests_in_order(tmp_path, places, tar_name):
+    tars, lines, frames = two_corpora(tmp_path, {"a": "xy", "b": "xy"}, tar_name)
+    manifests = [write_lines(tmp_path / place, own) for place, own in zip(places, lines.values(), strict=True)]
+    assert_each_has_its_own_clip(tars, manifests, frames)
+
+
+@pytest.mark.parametrize("names_of", [{"a": "xy", "b": "xyz"}, {"a": "xyw", "b": "xyz"}, {"a": "xyz", "b": "xy"}])
+def test_names_that_tell_the_corpora_apart_beat_the_order(tmp_path, names_of):
+    tars, lines, frames = two_corpora(tmp_path, names_of)
+    assert_each_has_its_own_clip(tars, [write_lines(tmp_path / f"m/{n}.json", lines[n]) for n in "ba"], frames)
+
+
+def test_series_of_manifests_pair_with_corpora(tmp_path):
+    tars, lines, frames = two_corpora(tmp_path, {"a": "xy", "b": "xy"})
+    halves = [(f"m/{n}_{half}.json", lines[n][half::2]) for n in "ab" for half in range(2)]
+    manifests = [write_lines(tmp_path / place, own) for place, own in [*halves, ("m/b_2.json", [])]]
+    samples = td.AudioDataset(tars, manifests, sample_rate=RATE)
+    assert sorted((len(sample["audio"]), len(sample["text"])) for sample in samples) == [(n, n) for n in frames]
+
+
+def test_one_manifest_of_two_such_corpora_has_to_name_the_tars(tmp_path):
+    tars, lines, frames = two_corpora(tmp_path, {"a": "xyw", "b": "xyz"})
+    with pytest.raises(td.ShardError, match=r"line 1: '0x.wav' is ambiguous.*Its shard_id does not tell them apart"):
+        dataset(tars, write_lines(tmp_path / "both.json", lines["a"] + lines["b"]))
+    named = [line | {"_tar": f"{n}/audio_{line['shard_id']}.tar"} for n in "ab" for line in lines[n]]
+    assert_each_has_its_own_clip(tars, write_lines(tmp_path / "named.json", named), frames)

@@ -3,7 +3,8 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,10 @@ NOT_GIVEN = -1  # The line's `shard_id` names a tar that is not among ours.
 ABSENT = -2
 AMBIGUOUS = -3
 
-_LAST_NUMBER = re.compile(r"([0-9]+)[^0-9]*$")
+TAR_KEY = "_tar"
+"""The field in which a line may give the end of its tar's path, where several tars have its `shard_id`."""
+
+_LAST_NUMBER = re.compile(r"[0-9]+(?=[^0-9]*$)")
 _SUFFIXES = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$", re.IGNORECASE)
 _TAR_IN_COMMAND = re.compile(r"[^\s'\"]+\.(?:tar|t[gbx]z)\b")
 
@@ -31,7 +35,7 @@ def shard_number(location: str) -> int | None:
     if location.startswith(PIPE):
         location = "".join(_TAR_IN_COMMAND.findall(location)[-1:])
     match = _LAST_NUMBER.search(_SUFFIXES.sub("", os.path.basename(location)))
-    return int(match[1]) if match else None
+    return int(match[0]) if match else None
 
 
 class Layout:
@@ -43,19 +47,38 @@ class Layout:
         self._storage = storage
         self._numbers = [shard_number(shard.location) for shard in shards]
         self._scopes = _scopes(manifest.files, shards)
-        shard = shards_by_id(manifest.numbers("shard_id"), manifest.bounds, manifest.files, shards)
+        shard = self._from_tar_keys()
         if shard is None:
-            shard = self._from_names()
-        self.shard: NDArray[np.int32] = shard
+            shard = shards_by_id(manifest.numbers("shard_id"), manifest.bounds, manifest.files, shards)
+        self.shard: NDArray[np.int32] = self._from_names() if shard is None else shard
 
     def ambiguity(self, line: int) -> str:
         """What is wrong with a line that is marked `AMBIGUOUS`."""
         path = self._manifest.field["audio_filepath"](line)
         holders = [s.location for s in self._shards if Matcher(index_of(s, self._storage).names).candidates(path)]
-        return (
-            f"{path!r} is ambiguous: it matches members of {' and '.join(holders[:3])}. "
-            "Give the line a shard_id or the member's full name, or pack the data again."
-        )
+        remedy = "Give the line a shard_id or the member's full name, or pack the data again."
+        if not np.isnan(self._manifest.numbers("shard_id")[line]):
+            remedy = (
+                "Its shard_id does not tell them apart. Give each corpus a manifest of its own, in the order of the "
+                f"tars, or give every line the end of its tar's path under {TAR_KEY!r}."
+            )
+        return f"{path!r} is ambiguous: it matches members of {' and '.join(holders[:3])}. {remedy}"
+
+    def _from_tar_keys(self) -> NDArray[np.int32] | None:
+        """If every line has one, each names at most one tar, and any names one: the folders may have been renamed."""
+        if TAR_KEY not in self._manifest.names:
+            return None
+        ends = list(map(self._manifest.field[TAR_KEY], range(len(self._manifest))))
+        if not all(isinstance(end, str) for end in ends):
+            return None
+        holders: dict[str, list[int]] = {end: [] for end in ends}
+        for at, shard in enumerate(self._shards):
+            parts = shard.location.split("/")
+            for first in range(len(parts)):
+                holders.get("/".join(parts[first:]), []).append(at)
+        if max(map(len, holders.values())) != 1:
+            return None
+        return np.array([holders[end][0] if holders[end] else NOT_GIVEN for end in ends], np.int32)
 
     def _from_names(self) -> NDArray[np.int32]:
         indexes = indexes_of(self._shards, self._storage)
@@ -71,6 +94,8 @@ class Layout:
         shard = np.empty(len(manifest), np.int32)
         scopes = {id(scope): (set(scope), {self._numbers[at] for at in scope}) for scope in self._scopes}
         paired = len(manifest.files) == len(self._shards)
+        corpora = _Corpora(manifest.files, self._shards)
+        in_doubt: dict[int, tuple[int, ...]] = {}
         for file, scope in enumerate(self._scopes):
             own, numbers = scopes[id(scope)]
             for line in range(bounds[file], bounds[file + 1]):
@@ -81,11 +106,64 @@ class Layout:
                     found = found & own or found
                     found = {at for at in found if self._numbers[at] == named} or found
                     found = {file} if paired and file in found else found
-                if found:
-                    shard[line] = found.pop() if len(found) == 1 else AMBIGUOUS
-                else:
+                if not found:
                     shard[line] = NOT_GIVEN if named >= 0 and numbers.isdisjoint((named, None)) else ABSENT
+                    continue
+                corpora.see(file, found)
+                if len(found) > 1:
+                    in_doubt[line] = tuple(found)
+                shard[line] = found.pop()
+        for line, holders in in_doubt.items():
+            shard[line] = corpora.choose(manifest.file_of(line), holders)
         return shard
+
+
+class _Corpora:
+    """Which corpus each manifest is of. A *corpus* is the tars of one folder whose names differ only in the number."""
+
+    def __init__(self, manifests: Sequence[File], shards: Sequence[File]) -> None:
+        self._of_shard = _numbered([_without_number(shard.location) for shard in shards])
+        self._count = max(self._of_shard) + 1
+        # What may stand for a corpus: one manifest, a numbered series of them, or all of a folder.
+        paths = [file.location for file in manifests]
+        groupings = map(_numbered, (paths, list(map(_without_number, paths)), list(map(home_of, paths))))
+        self._group = next((own for own in groupings if max(own) + 1 == self._count), None)
+        self._possible = [set(range(self._count)) for _ in manifests]
+
+    def see(self, file: int, holders: Iterable[int]) -> None:
+        """A manifest's corpus holds every one of its lines."""
+        self._possible[file] &= {self._of_shard[at] for at in holders}
+
+    def choose(self, file: int, holders: Iterable[int]) -> int:
+        """Once all lines are seen: the shard of a line that several hold, or `AMBIGUOUS`."""
+        possible = self._possible[file]
+        if len(possible) > 1 and self._group is not None:
+            possible = self._paired[self._group[file]]
+        own = [at for at in holders if self._of_shard[at] in possible]
+        return own[0] if len(own) == 1 else AMBIGUOUS
+
+    @cached_property
+    def _paired(self) -> list[set[int]]:
+        """Each group of manifests has a corpus of its own. Where the names leave a choice, the order decides."""
+        assert self._group is not None
+        possible = [set(range(self._count)) for _ in range(self._count)]
+        for file, group in enumerate(self._group):
+            possible[group] &= self._possible[file]
+        taken = {corpus for own in possible if len(own) == 1 for corpus in own}
+        free = (corpus for corpus in range(self._count) if corpus not in taken)
+        in_order = [own if len(own) == 1 else own & set(itertools.islice(free, 1)) for own in possible]
+        return in_order if all(in_order) and len(set().union(*in_order)) == self._count else possible
+
+
+def _without_number(location: str) -> str:
+    folder, name = os.path.split(location)
+    return os.path.join(folder, _LAST_NUMBER.sub("", _SUFFIXES.sub("", name)))
+
+
+def _numbered(names: Sequence[str]) -> list[int]:
+    """Equal names get one number, counted as they first come."""
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(name, len(numbers)) for name in names]
 
 
 def shards_by_id(
