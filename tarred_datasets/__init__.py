@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tarred_datasets.audio.features.torchaudio_based import AudioToMFCCPreprocessor as AudioToMFCCPreprocessor
     from tarred_datasets.audio.features.torchaudio_based import KaldiFbank as KaldiFbank
     from tarred_datasets.audio.features.torchaudio_based import SpectrogramAugmentation as SpectrogramAugmentation
+    from tarred_datasets.audio.features.whisper import WhisperLogMel as WhisperLogMel
     from tarred_datasets.catalogs.nemo.audio_text import ASRAudioText as ASRAudioText
     from tarred_datasets.catalogs.nemo.labels import ASRSpeechLabel as ASRSpeechLabel
     from tarred_datasets.config.build import features_from_config as features_from_config
@@ -74,6 +75,7 @@ _MODULES = {
     "audio.augment.augmentor": ["AudioAugmentor", "register_perturbation"],
     "audio.features.mel": ["AudioToMelSpectrogramPreprocessor"],
     "audio.features.torchaudio_based": ["AudioToMFCCPreprocessor", "KaldiFbank", "SpectrogramAugmentation"],
+    "audio.features.whisper": ["WhisperLogMel"],
     "datasets.speech.featurizer": ["WaveformFeaturizer"],
     "config.build": ["features_from_config", "from_config"],
     "datasets.arrays": ["TarredArrayDataset"],
