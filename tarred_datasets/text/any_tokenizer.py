@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from tarred_datasets.text.characters import CharParser
-from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer, all_pieces, is_from_transformers
 from tarred_datasets.text.tokenizers import AggregateTokenizer, SentencePieceTokenizer, TokenizerParser
+from tarred_datasets.text.transformers_parser import TransformersParser
 
 _METHODS = ("text_to_ids", "encode")
 
@@ -29,7 +30,9 @@ def vocabulary_of(parser: object) -> tuple[str, ...] | None:
     """What the IDs of a parser or a tokenizer mean, or None if that cannot be told."""
     if isinstance(parser, CharParser):
         return tuple(parser.labels)
-    pieces = pieces_of(parser._tokenizer if isinstance(parser, TokenizerParser) else parser)
+    if isinstance(parser, TokenizerParser | TransformersParser):
+        return vocabulary_of(parser._tokenizer)
+    pieces = all_pieces(parser) if is_from_transformers(parser) else pieces_of(parser)
     return None if pieces is None else tuple(pieces)
 
 
@@ -63,12 +66,23 @@ def definition(tokenizer: Any) -> object:
     if kind in (TokenizerParser, HuggingFaceTokenizer):
         inner = definition(tokenizer._tokenizer)
         return inner and [kind.__name__, inner]
+    if kind is TransformersParser:
+        inner = definition(tokenizer._tokenizer)
+        return inner and [kind.__name__, inner, tokenizer.settings]
     if kind is AggregateTokenizer:
         parts = {lang: definition(part) for lang, part in tokenizer.tokenizers_dict.items()}
         return [parts, tokenizer.token_id_offset] if all(parts.values()) else None
-    if kind.__module__.startswith("transformers.") and hasattr(tokenizer, "backend_tokenizer"):
-        with contextlib.suppress(Exception):  # One with parts written in Python cannot be saved.
-            rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-            facts = [kind.__name__, sys.modules["transformers"].__version__, tokenizer.split_special_tokens]
-            return [*facts, hashlib.sha256(json.dumps(rules).encode()).hexdigest()]
+    if kind.__module__.startswith("transformers.") and (rules := _rules(tokenizer)):
+        facts = [kind.__name__, sys.modules["transformers"].__version__, tokenizer.split_special_tokens]
+        return [*facts, hashlib.sha256(json.dumps(rules).encode()).hexdigest()]
+    return None
+
+
+def _rules(tokenizer: Any) -> object:
+    """The data of a tokenizer from transformers, or None if not all of it can be had."""
+    if type(tokenizer).__name__ == "Wav2Vec2CTCTokenizer":
+        added = sorted((index, repr(token)) for index, token in tokenizer.added_tokens_decoder.items())
+        return [tokenizer.encoder, added, tokenizer.do_lower_case, tokenizer.word_delimiter_token]
+    with contextlib.suppress(Exception):  # A slow one has no backend, and parts written in Python cannot be saved.
+        return json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
     return None

@@ -7,6 +7,8 @@ from typing import Any
 
 from tarred_datasets.errors import ConfigError
 
+_PROBE = "a 1"
+
 
 class HuggingFaceTokenizer:
     """From a model's name, a folder, a `tokenizer.json`, a cased WordPiece `vocab.txt`, or a transformers tokenizer,
@@ -26,7 +28,8 @@ class HuggingFaceTokenizer:
         return self._encode_many([text], 1)[0]
 
     def ids_to_text(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True))
+        options = {"group_tokens": False} if is_ctc(self._tokenizer) else {}  # Or HELLO would come back as HELO.
+        return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True, **options))
 
     def _encode_many(self, texts: Sequence[str], threads: int) -> list[list[int]]:
         """The library chooses its own number of threads."""
@@ -34,7 +37,7 @@ class HuggingFaceTokenizer:
         return list(encoded["input_ids"])
 
     def _pieces(self) -> list[str]:
-        return list(self._tokenizer.convert_ids_to_tokens(list(range(self.vocab_size))))
+        return all_pieces(self._tokenizer)
 
     def _id(self, *roles: str) -> int:
         return next((i for role in roles if (i := getattr(self._tokenizer, f"{role}_token_id", None)) is not None), -1)
@@ -42,6 +45,29 @@ class HuggingFaceTokenizer:
 
 def is_from_transformers(tokenizer: object) -> bool:
     return hasattr(tokenizer, "convert_tokens_to_ids") and not hasattr(tokenizer, "text_to_ids")
+
+
+def is_ctc(tokenizer: object) -> bool:
+    return hasattr(tokenizer, "word_delimiter_token_id")
+
+
+def all_pieces(tokenizer: Any) -> list[str]:
+    return list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))))
+
+
+def language_codes(tokenizer: Any) -> set[str]:
+    """As `src_lang` takes them: some tokenizers write `en` as the token `__en__`."""
+    if not hasattr(tokenizer, "set_src_lang_special_tokens"):
+        return set()
+    tokens = [*getattr(tokenizer, "lang_code_to_id", ()), *tokenizer.get_added_vocab()]
+    return {token.strip("_") for token in tokens if not token.startswith("<")}
+
+
+def own_ends(tokenizer: Any, argument: str) -> tuple[list[int], list[int]]:
+    """The tokens that it puts before and after a text that it is given as "text" or as "text_target"."""
+    whole, bare = (tokenizer(**{argument: _PROBE}, add_special_tokens=adds)["input_ids"] for adds in (True, False))
+    start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
+    return whole[:start], whole[start + len(bare) :]
 
 
 def plain_backend(tokenizer: Any) -> Any:

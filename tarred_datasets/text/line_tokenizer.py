@@ -7,8 +7,9 @@ import numpy as np
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.engine.lines import Line
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.text.tokenizers import TokenizerParser
-from tarred_datasets.text.transcripts import Transcripts
+from tarred_datasets.text.huggingface import is_from_transformers
+from tarred_datasets.text.tokenizers import parser_of
+from tarred_datasets.text.transcripts import Transcripts, is_aggregate
 
 
 class LineTokenizer:
@@ -20,27 +21,22 @@ class LineTokenizer:
     def __init__(self, tokenizer: Any, transcripts: Transcripts) -> None:
         self._tokenizer = tokenizer
         self._transcripts = transcripts
-        self._parser = TokenizerParser(tokenizer) if hasattr(tokenizer, "text_to_ids") else None
-        self._from_transformers = hasattr(tokenizer, "convert_tokens_to_ids")
-        if not (self._parser or callable(tokenizer)):
+        is_tokenizer = hasattr(tokenizer, "text_to_ids") or is_from_transformers(tokenizer)
+        if not is_tokenizer and is_from_transformers(getattr(tokenizer, "tokenizer", None)):
+            raise ValueError(f"tokenizer is a {type(tokenizer).__name__}. Give its .tokenizer instead.")
+        if not (is_tokenizer or callable(tokenizer)):
             raise ValueError(
                 "tokenizer must have text_to_ids, come from transformers, or be a function of the line, "
                 f"got {tokenizer!r}"
             )
-        self.columns = transcripts.columns if self._parser or self._from_transformers else ()
-        pad_id = getattr(tokenizer, "pad_id" if self._parser else "pad_token_id", None)
-        self.pad_id: int = max(pad_id or 0, 0)
+        self.parser = parser_of(tokenizer, special_tokens=True) if is_tokenizer else None
+        self.columns = transcripts.columns_for(self.parser) if self.parser else ()
+        self.pad_id = self.parser.pad_id if self.parser else getattr(tokenizer, "pad_token_id", None) or 0
 
     def __call__(self, line: Line) -> Array:
-        if self._parser:
-            ids = self._transcripts.tokens(line, self._parser, self._parser.is_aggregate)
-        elif self._from_transformers:
-            ids = self._transcripts.tokens(line, self._tokenizer.encode, aggregate=False)
-            if not ids and line.get("token_labels") is None:
-                ids = self._tokenizer.encode("")  # Its special tokens, which a model learns to give for silence.
-        else:
+        if self.parser is None:
             return _checked(self._tokenizer(line), line)
-        return np.array(ids, np.int64)
+        return np.array(self._transcripts.tokens(line, self.parser, is_aggregate(self.parser)), np.int64)
 
 
 def _checked(ids: Any, line: Line) -> Array:

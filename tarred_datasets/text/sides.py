@@ -7,9 +7,7 @@ from typing import Any
 from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.text.any_tokenizer import encode_many
-from tarred_datasets.text.huggingface import HuggingFaceTokenizer, plain_backend
-
-_PROBE = "a 1"
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer, language_codes, own_ends, plain_backend
 
 
 class PlainSide:
@@ -36,7 +34,7 @@ class TransformersSide:
         self.tokenizer = wrapped._tokenizer
         self.language = language
         self._argument = "text_target" if is_target else "text"
-        codes = _language_codes(self.tokenizer)
+        codes = language_codes(self.tokenizer)
         if codes and not adds_own:
             if language is not None:
                 raise ConfigError(f'The code of {language!r} is a special token. Give special_tokens="own" with it.')
@@ -50,36 +48,25 @@ class TransformersSide:
     def bare(self, texts: Sequence[str]) -> list[list[int]]:
         """Without special tokens, but for those that a text spells out."""
         if not self.tokenizer.is_fast:
-            return self._call(texts, add_special_tokens=False)
+            return self._call(texts)
         encodings = plain_backend(self.tokenizer).encode_batch_fast(texts, add_special_tokens=False)
         return [encoding.ids for encoding in encodings]
 
     def own_ends(self) -> tuple[list[int], list[int]]:
-        """The tokens that it puts before and after a text."""
-        (whole,), (bare,) = self._call([_PROBE], add_special_tokens=True), self.bare([_PROBE])
-        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
-        return whole[:start], whole[start + len(bare) :]
+        return own_ends(self.tokenizer, self._argument)
 
-    def _call(self, texts: Sequence[str], add_special_tokens: bool) -> list[list[int]]:
+    def _call(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
-        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return list(self.tokenizer(**{self._argument: list(texts)}, **options)["input_ids"])
 
 
 def chosen_language(tokenizer: Any, is_target: bool) -> str | None:
     """The language that a transformers tokenizer has been given. Its default source language is not a choice."""
-    if not _language_codes(tokenizer) or tokenizer.tgt_lang in (None, tokenizer.src_lang):
+    if not language_codes(tokenizer) or tokenizer.tgt_lang in (None, tokenizer.src_lang):
         return None
     return str(tokenizer.tgt_lang if is_target else tokenizer.src_lang).strip("_")
-
-
-def _language_codes(tokenizer: Any) -> set[str]:
-    """As `src_lang` takes them: some tokenizers write `en` as the token `__en__`."""
-    if not hasattr(tokenizer, "set_src_lang_special_tokens"):
-        return set()
-    tokens = [*getattr(tokenizer, "lang_code_to_id", ()), *tokenizer.get_added_vocab()]
-    return {token.strip("_") for token in tokens if not token.startswith("<")}
 
 
 def _check_language(language: str | None, codes: Collection[str]) -> None:

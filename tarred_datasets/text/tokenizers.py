@@ -9,6 +9,8 @@ import sentencepiece
 
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.storage.patterns import PathLike
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers
+from tarred_datasets.text.transformers_parser import TransformersParser
 
 
 class TokenizerParser:
@@ -17,14 +19,23 @@ class TokenizerParser:
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "text_to_ids"):
             raise ValueError(
-                f"tokenizer must have a text_to_ids method, as SentencePieceTokenizer has, got {tokenizer!r}"
+                "tokenizer must have a text_to_ids method, as SentencePieceTokenizer has, or be a tokenizer from "
+                f"transformers, got {tokenizer!r:.200}"
             )
         self._tokenizer = tokenizer
         self.is_aggregate = hasattr(tokenizer, "tokenizers_dict")
+        self.pad_id: int = max(getattr(tokenizer, "pad_id", None) or 0, 0)
 
     def __call__(self, *text_and_lang: str) -> list[int]:
         ids: list[int] = self._tokenizer.text_to_ids(*text_and_lang)
         return ids
+
+
+def parser_of(tokenizer: Any, special_tokens: bool = False) -> TokenizerParser | TransformersParser:
+    """`special_tokens` are those that a tokenizer from transformers adds by itself. No other adds any."""
+    if is_from_transformers(tokenizer):
+        return TransformersParser(tokenizer, special_tokens)
+    return TokenizerParser(tokenizer)
 
 
 class SentencePieceTokenizer:
@@ -91,10 +102,16 @@ class SentencePieceTokenizer:
 
 
 class AggregateTokenizer:
-    """One tokenizer per language. A language's IDs follow the vocabularies of those before it."""
+    """One tokenizer per language. A language's IDs follow the vocabularies of those before it.
+
+    A tokenizer from transformers is copied, and adds no special tokens.
+    """
 
     def __init__(self, tokenizers: Mapping[str, Any]) -> None:
-        self.tokenizers_dict = dict(tokenizers)
+        self.tokenizers_dict = {
+            lang: HuggingFaceTokenizer(part) if is_from_transformers(part) else part
+            for lang, part in tokenizers.items()
+        }
         if not self.tokenizers_dict:
             raise ValueError("tokenizers must map at least one language to its tokenizer")
         sizes = (getattr(part, "vocab_size", None) or len(part.vocab) for part in self.tokenizers_dict.values())

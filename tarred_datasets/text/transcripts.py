@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from tarred_datasets.engine.lines import Line
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.text_files import read_text
+from tarred_datasets.text.transformers_parser import TransformersParser
 
 Parser = Callable[..., list[int] | None]
 
@@ -28,6 +30,10 @@ class Transcripts(NamedTuple):
         """All that the tokens depend on."""
         return *self.text_columns, "token_labels", self.lang_field
 
+    def columns_for(self, parser: object) -> tuple[str, ...]:
+        """With those in which the parser finds a line's language and task."""
+        return *self.columns, *(parser.columns if isinstance(parser, TransformersParser) else ())
+
     def text(self, line: Line, default: str | None = "") -> Any:
         """A string, or a list of spans with their languages."""
         text = line.get(self.text_field)
@@ -48,7 +54,10 @@ class Transcripts(NamedTuple):
             if not isinstance(ready, list) or not all(isinstance(i, int | float) and i % 1 == 0 for i in ready):
                 raise ManifestError(f"{line.place}: token_labels must be a list of whole numbers.")
             return ready
-        if not (text := self.text(line)):
+        text = self.text(line)
+        if isinstance(parse, TransformersParser):  # No text still has special tokens, which are the label of silence.
+            parse, text = partial(parse, line=line), text or ""
+        elif not text:
             return []
         try:
             if aggregate:

@@ -24,8 +24,9 @@ from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.patterns import Paths
 from tarred_datasets.text.any_tokenizer import vocabulary_of
 from tarred_datasets.text.characters import CharParser
+from tarred_datasets.text.huggingface import is_from_transformers
 from tarred_datasets.text.normalise import Warn
-from tarred_datasets.text.tokenizers import TokenizerParser
+from tarred_datasets.text.tokenizers import parser_of
 from tarred_datasets.text.transcripts import Parser, Transcripts, is_aggregate
 
 _SURVEYED_LINES = 2000  # Enough to meet any character that is at all common, in a few milliseconds.
@@ -96,7 +97,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
         self.engine_traits = self._traits(
             f"text, {featurizer.sample_rate} Hz, pad_id={pad_id}, return_sample_id={return_sample_id}",
             vocabulary=partial(vocabulary_of, parser),
-            columns=(*self._clip_columns(), *self._transcripts.columns),
+            columns=(*self._clip_columns(), *self._transcripts.columns_for(parser)),
         )
         self._vanishing: str | None = None
 
@@ -244,7 +245,10 @@ class TarredAudioToCharDataset(_TarredAudioToTextDataset):
 
 
 class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
-    """Speech to subwords, with any `tokenizer` that has `text_to_ids`."""
+    """Speech to subwords, with any `tokenizer` that has `text_to_ids`, or one from transformers.
+
+    With `use_start_end_token`, the latter adds its own special tokens, for the language and task of each line.
+    """
 
     def __init__(
         self,
@@ -271,12 +275,13 @@ class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
         **options: Unpack[SpeechOptions],
     ) -> None:
         self.tokenizer = tokenizer
-        bos_id, eos_id = (_end_token(tokenizer, name) if use_start_end_token else None for name in ("bos_id", "eos_id"))
-        pad_id = max(getattr(tokenizer, "pad_id", None) or 0, 0)
+        parser = parser_of(tokenizer, special_tokens=use_start_end_token)
+        needs_ends = use_start_end_token and not is_from_transformers(tokenizer)
+        bos_id, eos_id = (_end_token(tokenizer, name) if needs_ends else None for name in ("bos_id", "eos_id"))
         super().__init__(
             audio_tar_filepaths,
             manifest_filepath,
-            TokenizerParser(tokenizer),
+            parser,
             sample_rate=sample_rate,
             int_values=int_values,
             augmentor=augmentor,
@@ -286,7 +291,7 @@ class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
             trim=trim,
             bos_id=bos_id,
             eos_id=eos_id,
-            pad_id=pad_id,
+            pad_id=parser.pad_id,
             shard_strategy=shard_strategy,
             shard_manifests=shard_manifests,
             global_rank=global_rank,
