@@ -1,10 +1,11 @@
 """From a dataset's arguments to the catalog of its data."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tarred_datasets.catalogs.any_speech import AsSpeech
 from tarred_datasets.catalogs.folders import Located, is_manifest, locate
+from tarred_datasets.catalogs.lhotse.opening import open_cuts
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
 from tarred_datasets.catalogs.nemo.loose import LooseFiles
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
@@ -20,7 +21,7 @@ from tarred_datasets.formats.shard_lists import find_shards
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import Paths
 
-Data = Paths | Catalog | None
+Data = Paths | Mapping[str, Paths] | Catalog | None
 
 
 class _AudioFirst(Rows):
@@ -29,6 +30,14 @@ class _AudioFirst(Rows):
 
 class _ByExtension(SampleRows):
     main = Rows.main  # One member, as from any other layout.
+
+
+def open_in_place(data: Data, manifest: Paths | None, storage: Storage, strict: bool) -> ListedCatalog | None:
+    """Speech in a format that has its own lines: a `Catalog` or Lhotse's cuts. None for NeMo's layout or plain tars."""
+    if isinstance(data, Catalog):
+        _require_no_manifest(data, manifest)
+        return AsSpeech(data)
+    return open_cuts(data, manifest, storage, strict)
 
 
 def open_speech(
@@ -40,9 +49,11 @@ def open_speech(
     parse_func: ParseFunc | None = None,
 ) -> ListedCatalog:
     """Just what is named: without tars the clips are loose, and without a manifest they need a key of `needed`."""
-    if isinstance(tars, Catalog):
-        _require_no_manifest(tars, manifests)
-        return AsSpeech(tars)
+    # A function that parses the lines says that they are no format of ours.
+    is_parsed = parse_func is not None and manifests is not None and not isinstance(tars, Catalog)
+    if not is_parsed and (catalog := open_in_place(tars, manifests, storage, strict)) is not None:
+        return catalog
+    assert not isinstance(tars, Catalog)
     if manifests is not None:
         manifest = read_manifest(manifests, storage, parse_func)
         return (
@@ -82,6 +93,8 @@ def _find(data: Data, manifest: Paths | None, storage: Storage, strict: bool) ->
     """The catalog, or else the tars for which there is no manifest."""
     if data is None or isinstance(data, Catalog) or manifest is not None:
         return open_speech(data, manifest, storage, strict)
+    if (catalog := open_in_place(data, None, storage, strict)) is not None:
+        return catalog
     if is_manifest(data):
         return _from_manifest(data, storage, strict)
     located = locate(data, None, storage)

@@ -1,0 +1,1 @@
+"""Lhotse's cuts, in Shar archives or over files of their own."""
