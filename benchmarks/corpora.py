@@ -31,6 +31,7 @@ FORMATS = {
     "wav48": ("wav", "sox -R -V1 {source} -r 48000 {target}"),
 }
 _DISTINCT = 64  # Encoding is slow, so the members are copies of so many clips, each of another length.
+_DISTINCT_RECORDINGS = 8
 
 _PROMPTS = Path("/usr/share/asterisk/sounds")
 _VOICES = {"en": "en_US_f_Allison", "fr": "fr_CA_f_June", "ru": "ru_RU_f_IvrvoiceRU"}
@@ -142,6 +143,29 @@ def clips(format: str, mean: int, shards: int = SHARDS, hours: float = 3.4) -> C
     (loose / "manifest.json").write_text("\n".join(lines))
     td.pack(loose / "manifest.json", corpus.folder, shards, shuffle=True, progress=False)
     shutil.rmtree(loose)
+    return corpus
+
+
+def recordings(format: str, seconds: int, count: int) -> Corpus:
+    """Long recordings of one length, packed, and as the loose files of `loose/manifest.json` in the same folder."""
+    extension, command = FORMATS[format]
+    corpus = Corpus(HOME / f"{format}_{count}_of_{seconds}s")
+    if os.path.exists(corpus.manifest):
+        return corpus
+    loose, rng = corpus.folder.with_suffix(".loose"), np.random.default_rng(0)
+    for unfinished in (loose, corpus.folder):
+        shutil.rmtree(unfinished, ignore_errors=True)
+    loose.mkdir(parents=True)
+    paths = [loose / f"r{index}.{extension}" for index in range(count)]
+    for index, path in enumerate(paths):
+        if index < _DISTINCT_RECORDINGS:
+            _encode(speech(seconds, rng), command, path)
+        else:
+            shutil.copy(paths[index % _DISTINCT_RECORDINGS], path)
+    lines = (json.dumps({"audio_filepath": path.name, "duration": seconds}) for path in paths)
+    (loose / "manifest.json").write_text("\n".join(lines))
+    td.pack(loose / "manifest.json", corpus.folder, corpus.shards, progress=False)
+    loose.rename(corpus.folder / "loose")
     return corpus
 
 

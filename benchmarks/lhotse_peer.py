@@ -33,7 +33,7 @@ def version() -> str:
 
 
 def lhotse(corpus: Corpus, workers: int) -> Epoch:
-    _take_over()
+    take_over()
     from lhotse.audio import set_current_audio_backend
     from lhotse.shar.readers.indexed import LazyIndexedSharIterator
 
@@ -63,7 +63,7 @@ def copies(corpus: Corpus, folder: Path, count: int) -> Corpus:
     """So many links to the corpus's first shard, as NeMo's layout in `folder` and as Shar in its `shar`."""
     made = Corpus(folder, count)
     if not Path(made.manifest).exists():
-        _take_over()
+        take_over()
         if not (corpus.folder / "shar").exists():
             _write_shar(corpus, corpus.folder / "shar")
         shutil.rmtree(folder, ignore_errors=True)
@@ -81,7 +81,7 @@ def copies(corpus: Corpus, folder: Path, count: int) -> Corpus:
 
 def indexed_start(corpus: Corpus, rank: int, world: int) -> Callable[[], object]:
     """Imports Lhotse, and returns what opens the corpus's Shar and reads a rank's first 600 s in a shuffled order."""
-    _take_over()
+    take_over()
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world))
     from lhotse.shar.readers.indexed import LazyIndexedSharIterator
 
@@ -95,7 +95,7 @@ def indexed_start(corpus: Corpus, rank: int, world: int) -> Callable[[], object]
     return start
 
 
-def _take_over() -> None:
+def take_over() -> None:
     """Call it only in a process of its own, where this Lhotse takes the place of NeMo's."""
     for name in [name for name in sys.modules if name.partition(".")[0] == "lhotse"]:
         del sys.modules[name]

@@ -238,3 +238,27 @@ def test_checksums_beside_a_shard_of_unknown_size_give_a_warning(tmp_path):
     take_checksums(write_tar(tmp_path / "a.tar", {"a.txt": b"a"}))
     with servers.Http(tmp_path, lengths=False) as server, pytest.warns(UserWarning, match="does not tell the size"):
         assert td.TarredSampleDataset(f"{server.url}/a.tar")[0]["txt"] == b"a"
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_a_short_part_of_a_long_flac_is_read_alone_and_is_never_wrong(tmp_path, monkeypatch, channels):
+    samples = noise(60 * RATE, channels=channels)
+    tar = take_checksums(write_tar(tmp_path / "a.tar", {"a.flac": encode(samples, format="FLAC")}))
+
+    def part():
+        with OpenFiles() as files:
+            return realise(decode(index_of(describe(str(tar)), Storage()).member(0, files), 30, 1)[0], np.float32)
+
+    size, outcomes = index_of(describe(str(tar)), Storage()).sizes[0], set()
+    reads = spy_on_reads(monkeypatch)
+    np.testing.assert_array_equal(part(), samples[30 * RATE : 31 * RATE])
+    assert size > 1 << 20 and sum(count for _, count in reads) < size / 4
+    for at in [*range(0, 100, 2), *range(size // 2 - 20_000, size // 2 + 60_000, 4001)]:
+        flip(tar, "a.flac", at, keep_time=True)
+        try:
+            np.testing.assert_array_equal(part(), samples[30 * RATE : 31 * RATE])
+            outcomes.add("right")
+        except (td.DecodeError, td.ShardError):
+            outcomes.add("raised")
+        flip(tar, "a.flac", at, keep_time=True)
+    assert outcomes == {"right", "raised"}

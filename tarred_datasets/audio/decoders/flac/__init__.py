@@ -13,6 +13,8 @@ from tarred_datasets.storage.member import Member
 
 _MOST_PER_BYTE = 64  # Only silence packs tighter.
 _PIECE = 1 << 16
+_CHECKED_WHOLE = 1 << 20  # Bytes: about a minute of speech.
+_SMALL_PART = 4  # A quarter of the file, or less.
 
 
 def open(member: Member, head: bytes) -> Recording | None:
@@ -39,6 +41,8 @@ class FlacRecording(Recording):
             clip = FlacSamples(member, flac, flac.start, member.size, self.frames, 0, count)
         else:
             low, high = Blocks(member, flac).around(first, count)
+            if not member.is_fetched and member.size > max(_CHECKED_WHOLE, _SMALL_PART * (high.at - low.at)):
+                member = member.unchecked()  # Each block has a CRC, which spares reading minutes for a few seconds.
             clip = FlacSamples(member, flac, low.at, high.at, high.position - low.position, first - low.position, count)
         if count * flac.channels > _MOST_PER_BYTE * clip.size:
             # A batch is sized by the claim, so one that is hard to believe is tested first, keeping no samples.
