@@ -10,11 +10,12 @@ from torch import nn
 from tarred_datasets.config.document import DATA_KEYS, Document
 from tarred_datasets.config.features import feature_modules
 from tarred_datasets.config.kinds import kind_of
+from tarred_datasets.config.other_tasks import refuse_other_tasks
 from tarred_datasets.config.registry import BUILT_IN, Loaders, build_kind
 from tarred_datasets.config.request import Request
 from tarred_datasets.config.section import Section
 from tarred_datasets.engine.context import Context
-from tarred_datasets.errors import TarredError
+from tarred_datasets.errors import ConfigError, TarredError
 from tarred_datasets.storage.urls import shown
 
 _EVALUATION_WORDS = {"val", "valid", "validation", "eval", "test", "dev"}
@@ -54,13 +55,13 @@ def from_config(
 
 
 def features_from_config(config: Any, *, overrides: Iterable[str] = ()) -> list[nn.Module]:
-    """The modules for a model's `preprocessor` section and, if it has one, its `spec_augment` section."""
+    """The modules for a model's `preprocessor` section, and for any `crop_or_pad_augment` and `spec_augment`."""
     return feature_modules(Document(config, overrides).model)
 
 
 def build(document: Document, name: str, **given: Any) -> tuple[Loaders | None, dict[str, str]]:
     """Also returns how each key was understood. `given` are the caller's arguments, as `Request` names them."""
-    if (section := document.section(name)) is None:
+    if (section := _section(document, name)) is None:
         warnings.warn(f"The section {name} of {document.name} is null, so it gives no loader.", stacklevel=3)
         return None, {}
     request = Request(document, section, _is_for_training(section.name or name), **given)
@@ -76,6 +77,15 @@ def build(document: Document, name: str, **given: Any) -> tuple[Loaders | None, 
     except (ValueError, TypeError) as error:  # A wrong argument is, here, a wrong key.
         raise section.error(f"a value is wrong: {error}.") from error
     return built, _account(section, kind)
+
+
+def _section(document: Document, name: str) -> Section | None:
+    try:
+        return document.section(name)
+    except ConfigError:
+        if not document.has("train_ds"):  # Otherwise it is the name that is wrong.
+            refuse_other_tasks(document.model, None)
+        raise
 
 
 def _is_for_training(name: str) -> bool:

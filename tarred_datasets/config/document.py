@@ -69,7 +69,7 @@ class Document:
                 parent = parent and parent.child(part)
             if parent and last in parent.keys:
                 return parent.child(last)
-        raise ConfigError(f"{self.name} has no section {name!r}. {arguments.nearest(name, self.model.keys)}")
+        raise ConfigError(f"{self.name} has no section {name!r}. {self._advice(name)}")
 
     def has(self, name: str) -> bool:
         return name in self.model.keys
@@ -100,6 +100,13 @@ class Document:
         if isinstance(config, Mapping):
             return OmegaConf.create(dict(config), flags={"allow_objects": True})
         raise ValueError(f"config must be a path, a dict or an OmegaConf object, got {type(config).__name__}")
+
+    def _advice(self, missing: str) -> str:
+        if "defaults" in self._top.keys:
+            return "Its defaults list is not composed here. Compose it with Hydra, and pass the result."
+        if not any(key.endswith("_ds") for key in self.model.keys) and missing.endswith("_ds"):
+            return "It has no data sections at all, like a config for inference. Pass the config for training."
+        return arguments.nearest(missing, self.model.keys)
 
     def _is_section(self) -> bool:
         keys = self._top.keys

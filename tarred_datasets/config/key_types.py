@@ -18,7 +18,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
         "clean reverse_lang_direction multilingual shared_tokenizer use_lhotse use_bucketing perturb_speed rir_enabled "
         "multi_config use_multimodal_sampling concatenate_samples metadata_only lowpass_enabled compression_enabled "
         "clipping_enabled keep_excessive_supervisions bucketing_2d_strict_mode pretokenize force_finite "
-        "cuda_expandable_segments verify_checksums cu_seqlens with_index",
+        "cuda_expandable_segments verify_checksums cu_seqlens with_index enable_chunking",
     ),
     (
         int,
@@ -42,8 +42,8 @@ _BY_TYPE: list[tuple[Any, str]] = [
     ),
     (
         _Paths,
-        "manifest_filepath tarred_audio_filepaths rir_path cuts_path shar_path metadata_file tar_files file_name "
-        "src_file_name tgt_file_name tarred_text_filepaths",
+        "manifest_filepath tarred_audio_filepaths rir_path cuts_path metadata_file tar_files file_name "
+        "src_file_name tgt_file_name tarred_text_filepaths noise_manifest",
     ),
     (float | bool, "noise_mix_prob rir_prob"),
     (int | list[int], "bucket_batch_size bucketing_batch_size bucketing_weights prepend_id"),
@@ -55,9 +55,9 @@ _BY_TYPE: list[tuple[Any, str]] = [
     (int | Literal["trng", "randomized"], "seed"),
     (int | Word | list[int], "channel_selector"),  # A word is "average", or a key of the manifest.
     (float | Word, "cache_size"),
-    (_Paths | dict[str, Any], "noise_path data"),
+    (_Paths | dict[str, Any], "noise_path shar_path data"),
     (str | list[Any], "input_cfg"),  # Each source is read as a section of its own, by this table.
-    (dict[str, Any], "augmentor tags"),  # The options of a perturbation are typed by its class.
+    (dict[str, Any], "augmentor batch_augmentor tags"),  # The options of a perturbation are typed by its class.
     # As written: the label "1" is not the label 1, and only a file system knows the types of its options.
     (Any, "labels vocabulary name target storage_options"),
 ]

@@ -1,7 +1,8 @@
 """Which kind of dataset a section is for."""
 
+from tarred_datasets.config.other_tasks import class_names, refuse_other_tasks
 from tarred_datasets.config.request import Request
-from tarred_datasets.config.section import Section
+from tarred_datasets.config.self_supervised import NOISE_KEYS
 
 _KIND_BY_CLASS_WORD = {"Speaker": "speaker", "Classification": "classification", "Regression": "classification"}
 
@@ -11,33 +12,26 @@ def kind_of(request: Request) -> str:
         return str(stated)
     if {"data", "length"} <= set(request.section.keys):
         return "tokens"
-    classes = _class_names(request.model)
-    if task := _unsupported_task(request, classes):
-        raise request.section.error(
-            f"this config is for {task}, which needs other batches. If that is wrong, set the key kind."
-        )
-    return _text_kind(request) or _speech_kind(request, classes)
-
-
-def _class_names(model: Section) -> str:
-    """Those of the model and of its decoder, as one text to look for words in."""
-    decoder = model.child("decoder") or model
-    return f"{model.peek('target')} {model.peek('_target_')} {decoder.peek('_target_')}"
+    refuse_other_tasks(request.model, request.section)
+    classes = class_names(request.model)
+    return _text_kind(request) or _self_supervised_kind(request, classes) or _speech_kind(request, classes)
 
 
 def _has(request: Request, *keys: str) -> bool:
     return any(request.section.is_set(key) or request.model.is_set(key) for key in keys)
 
 
-def _unsupported_task(request: Request, classes: str) -> str | None:
-    if _has(request, "prompt_format"):
-        return "a prompted multitask model (prompt_format)"
-    if _has(request, "num_spks", "max_num_of_spks") or "Diar" in classes:
-        return "diarization (num_spks)"
-    if _has(request, "loss_list", "quantizer", "masking", "batch_augmentor") or "ssl_models" in classes:
-        return "self-supervised training"
-    if "FrameClassification" in classes or "MultiLayerPerceptron" in classes:
-        return "frame-level VAD"
+def _self_supervised_kind(request: Request, classes: str) -> str | None:
+    """NEST's config also serves the model without noise, so the model's class decides wherever it is known."""
+    if "DenoiseMaskedTokenPred" in classes:
+        return "denoising"
+    if "ssl_models" in classes:
+        return "self_supervised"
+    train = request.model.child("train_ds") or request.section
+    if not NOISE_KEYS.isdisjoint([*request.section.keys, *train.keys]):
+        return "denoising"
+    if _has(request, "loss_list", "quantizer", "masking") or "DecoderReconstruction" in classes:
+        return "self_supervised"
     return None
 
 

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Mapping
 
 from tarred_datasets import arguments, plugins
-from tarred_datasets.config import lhotse, plugin_sections, speech_sections, text_sections, token_sections
+from tarred_datasets.config import (
+    lhotse,
+    plugin_sections,
+    self_supervised,
+    speech_sections,
+    text_sections,
+    token_sections,
+)
 from tarred_datasets.config.request import Request
 from tarred_datasets.engine.loader.loader import Loader
 
@@ -12,9 +19,15 @@ Builder = Callable[[Request, str], Loaders]
 
 
 def _speech_to_text(request: Request, kind: str) -> Loaders:
-    if request.section.get("use_lhotse"):
+    is_prompted = request.section.is_set("prompt_format") or request.model.is_set("prompt_format")
+    if is_prompted or request.section.get("use_lhotse"):
         return lhotse.build(request)
     return speech_sections.build(request, kind)
+
+
+def _self_supervised(request: Request, kind: str) -> Loaders:
+    adapt = self_supervised.for_denoising if kind == "denoising" else self_supervised.for_masking
+    return _speech_to_text(adapt(request), kind)
 
 
 def _speech_to_label(request: Request, kind: str) -> Loaders:
@@ -33,6 +46,8 @@ def _translation(request: Request, kind: str) -> Loaders:
 
 BUILT_IN: Mapping[str, Builder] = {
     "asr": _speech_to_text,
+    "self_supervised": _self_supervised,
+    "denoising": _self_supervised,
     "speaker": _speech_to_label,
     "classification": _speech_to_label,
     "multi_label": _speech_to_label,

@@ -42,6 +42,7 @@ class Section:
         self._file = file
         self.account: dict[str, str] = {}
         self._arguments: dict[str, Any] = {}
+        self._accepted = Keys()
 
     def __str__(self) -> str:
         path = path_of(self.node)
@@ -115,11 +116,16 @@ class Section:
     def error(self, what: str) -> ConfigError:
         return ConfigError(shown(f"In {self}: {what}"))
 
+    def accept(self, further: Keys) -> None:
+        """For a kind that is built by another kind's code: `check` will know these keys too, as they are given here."""
+        self._accepted |= further
+
     def check(self, known: Keys) -> None:
         """Raise for a key that is unknown or refused, and log the inert ones."""
+        known |= self._accepted
         inert = []
         for key in self.keys:
-            if key in known.supported:
+            if key in known.supported and key not in self._accepted.inert:
                 self.account[key] = "used"
             elif key in known.inert or (key in known.refused and self.get(key) in (None, known.refused[key])):
                 self.account[key] = "has no effect here"

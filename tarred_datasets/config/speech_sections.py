@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tarred_datasets.audio.augment.augmentor import AudioAugmentor
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, ASRSpeechLabel
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.config import lhotse_keys, mix_keys
@@ -13,6 +14,7 @@ from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.speech import to_label, to_text
 from tarred_datasets.datasets.speech.augmentors import augmentor_in
+from tarred_datasets.datasets.speech.denoising import RepeatToOneSecond
 from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.loader.loader import Loader, with_sources_apart
@@ -28,6 +30,7 @@ _SHARED = names(
 )
 _BUCKET_KEYS = names("bucketing_strategy bucketing_weights bucketing_batch_size")
 _WINDOW_KEYS = names("window_length_in_sec shift_length_in_sec normalize_audio time_length shift_length")
+_LABEL_KINDS = names("speaker classification multi_label")
 _OWN = {
     "characters": CHARACTER_KEYS | names("return_sample_id"),
     "subwords": names("use_start_end_token return_sample_id"),
@@ -48,8 +51,9 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     in_buckets = (
         tarred and isinstance(manifests, list) and len(manifests) > 1 and any(isinstance(m, list) for m in manifests)
     )
-    tokenizer = speech_tokenizer(request) if kind == "asr" else None
-    own = kind if kind != "asr" else "characters" if tokenizer is None else "subwords"
+    has_labels = kind in _LABEL_KINDS
+    tokenizer = None if has_labels else speech_tokenizer(request)
+    own = kind if has_labels else "characters" if tokenizer is None else "subwords"
     supported = _SHARED | _OWN[own] | CONCAT_KEYS | (_BUCKET_KEYS if in_buckets else names(""))
     supported = (
         supported if tarred else (supported | {"max_utts"}) - {"tarred_audio_filepaths", "tarred_shard_strategy"}
@@ -73,7 +77,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     options |= {key: section.get(key) for key in ("min_duration", "max_duration")}
     options["shuffle_n"] = (section.get("shuffle_n") or 1) if request.shuffle else 0
     options["shard_strategy"] = section.get("tarred_shard_strategy", "scatter") if tarred else "scatter"
-    make = partial(_text_maker(request, tokenizer) if kind == "asr" else _label_maker(request, kind), **options)
+    make = partial(_label_maker(request, kind) if has_labels else _text_maker(request, kind, tokenizer), **options)
 
     if isinstance(manifests, list) and not request.training and not section.get("is_concat") and not in_buckets:
         entries = _entries(request, tarred)
@@ -112,11 +116,14 @@ def _labels(request: Request) -> list[Any] | None:
     return found or None
 
 
-def _text_maker(request: Request, tokenizer: Any) -> Make:
+def _text_maker(request: Request, kind: str, tokenizer: Any) -> Make:
     get = request.section.get
     options = request.section.given(names("int_values return_sample_id"))
     options |= {"sample_rate": sample_rate(request), "trim": get("trim_silence", False)}
     options["augmentor"] = augmentor_in(request.storage, get("augmentor"))
+    if kind == "denoising":
+        steps = [options["augmentor"], RepeatToOneSecond()]
+        options["augmentor"] = AudioAugmentor((1, step) for step in steps if step is not None)
 
     def make(**files: Any) -> TarredDataset:
         dataset: to_text.TarredAudioToCharDataset | to_text.TarredAudioToBPEDataset
@@ -127,7 +134,8 @@ def _text_maker(request: Request, tokenizer: Any) -> Make:
             dataset = to_text.TarredAudioToBPEDataset(**files, **options, tokenizer=tokenizer, use_start_end_token=ends)
         keys = dataset.rows.manifest.names.keys()
         if (
-            keys & LABEL_KEYS
+            kind == "asr"
+            and keys & LABEL_KEYS
             and not keys & {"text", "text_filepath", "normalized_text", "token_labels"}
             and not get("kind")
         ):

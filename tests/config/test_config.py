@@ -147,10 +147,6 @@ def test_a_whole_model_file_needs_only_what_the_section_uses(parts, tmp_path, ca
         ({"use_lhotse": True, "rir_enabled": True}, {}, "rir_enabled needs rir_path"),
         ({"use_lhotse": True, "input_cfg": [{"type": "lhotse_shar"}]}, {}, "'lhotse_shar' is not supported"),
         ({"kind": "speker"}, {}, "Did you mean 'speaker'"),
-        ({"num_spks": 4}, {}, "diarization"),
-        ({}, {"prompt_format": "canary"}, "prompted multitask"),
-        ({}, {"loss_list": {"a": 1}}, "self-supervised"),
-        ({}, {"decoder": {"_target_": "nemo.collections.common.parts.MultiLayerPerceptron"}}, "frame-level VAD"),
         ({}, {"tokenizer": {"type": "yttm"}}, "Pass tokenizer="),
         ({}, {"tokenizer": {"type": "bpe", "dir": "nowhere"}}, "'nowhere/tokenizer.model' does not exist"),
     ],
@@ -421,3 +417,18 @@ def test_a_data_module_trains_validates_and_resumes(parts, tmp_path):
         trainer.fit(Module(), td.DataModule(config, overrides=[f"train_ds.batch_size={size}"]), ckpt_path=checkpoint)
         trainer.save_checkpoint(tmp_path / "a.ckpt")
     assert (sorted(seen), trainer.callback_metrics["clips"]) == (list(range(12)), 5)
+
+
+@pytest.mark.parametrize("name", ["train_ds", "test_ds"])
+def test_features_are_padded_or_cropped_in_every_section(parts, name):
+    def features(frames):
+        fitting = {"_target_": "x.CropOrPadSpectrogramAugmentation", "audio_length": frames} if frames else None
+        config = {"labels": LABELS, "preprocessor": {"features": 20, "dither": 0}, "crop_or_pad_augment": fitting}
+        return next(iter(td.from_config(config | {name: section(parts[0], features=True)}, name)))[:2]
+
+    whole, padded, cropped = features(None)[0], features(21), features(5)
+    assert padded[0].equal(torch.nn.functional.pad(whole, (2, 3)))
+    assert (padded[1].tolist(), cropped[1].tolist()) == ([21] * 4, [5] * 4)
+    for row, part in zip(whole, cropped[0], strict=True):
+        assert any(row[:, start : start + 5].equal(part) for start in range(12))
+    assert cropped[0].equal(features(5)[0])

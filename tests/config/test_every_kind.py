@@ -68,6 +68,7 @@ def configs(tmp_path_factory):
         "buckets": speech | nested | {"batch_size": 1, "bucketing_batch_size": [3, 2], "bucketing_weights": [2, 1]},
         "concat": both | {"is_concat": True} | probabilities,
         "lhotse": one | lhotse,
+        "self_supervised": one | {"kind": "self_supervised"},
         "lhotse weights": both | lhotse | {"manifest_filepath": [[manifests[0], 1], [manifests[1], 0.5]]},
         "input_cfg": speech | lhotse | {"input_cfg": [{"type": "group", "input_cfg": sources, "shuffle": False}]},
     }
@@ -104,7 +105,7 @@ def configs(tmp_path_factory):
 
 
 KINDS = [
-    *("characters", "buckets", "concat", "lhotse", "lhotse weights", "input_cfg"),
+    *("characters", "buckets", "concat", "lhotse", "lhotse weights", "input_cfg", "self_supervised"),
     *("speaker", "classification", "multi_label", "plugin"),
     *("plain translation", "tarred translation", "sentence", "l2r"),
     *("tokens", "token mix"),
