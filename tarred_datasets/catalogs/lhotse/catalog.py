@@ -28,7 +28,7 @@ _REMEMBERED_TARS = 512
 _REMEMBERED_URLS = 4096
 
 
-class _Joined(NamedTuple):
+class _Matched(NamedTuple):
     """`places` has each row's member in `index`, or None."""
 
     index: Index
@@ -48,7 +48,7 @@ class Cuts(ListedCatalog):
         self.tars = [*map(audio_tars, shards), {}]
         self._storage = storage
         self._strict = strict
-        self._joined: Recent[tuple[int, str], _Joined] = Recent(_REMEMBERED_TARS)
+        self._joined: Recent[tuple[int, str], _Matched] = Recent(_REMEMBERED_TARS)
         self._remote: Recent[str, File] = Recent(_REMEMBERED_URLS)
         super().__init__(manifest, manifest.pages.group_ids.astype(np.int64), len(self.tars))
 
@@ -90,13 +90,13 @@ class Cuts(ListedCatalog):
             "Check that the two are of one shard, or write the Shar again."
         )
 
-    def _join(self, shard: int, field: str) -> _Joined:
+    def _join(self, shard: int, field: str) -> _Matched:
         """Cuts that share an ID take its members in turn."""
         index = index_of(self.tars[shard][field], self._storage)
         audio = audio_by_cut(index)
         names = (name for page in self.pages_of(shard) for name in self.manifest.page(page).table[FILE_ID].to_pylist())
         places = [audio[name].popleft() if audio.get(name) else None for name in names]
-        return self._joined.remember((shard, field), _Joined(index, places))
+        return self._joined.remember((shard, field), _Matched(index, places))
 
     def _in_file(self, path: str, line: Line) -> Span:
         """A relative path is looked for beside the cuts, and then in the working folder."""

@@ -40,7 +40,7 @@ class CutLine(NamedTuple):
     unread: list[str]
 
 
-class _Source(NamedTuple):
+class _Files(NamedTuple):
     """One file or one for each channel, and the channels to take of a file that has others too."""
 
     paths: list[str]
@@ -61,7 +61,7 @@ def is_placeholder(recording: Record) -> bool:
 
 
 def line_of(cut: Record, in_tars: Collection[str]) -> CutLine:
-    """`in_tars` are the fields whose audio for this cut is in a tar of its shard. The cut's ID stands for their path."""
+    """`in_tars` are the fields whose audio is in a tar of the cut's shard. The cut's ID stands for their path."""
     try:
         return _line_of(cut, in_tars)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -96,7 +96,7 @@ def _placed(cut: Record, is_in_tar: bool) -> Record:
     if not (recording := cut.get(RECORDING)):
         kind = "a cut with only features" if cut.get("features") else "a cut without a recording"
         raise Unsupported(kind, "Stored features are not read. Give cuts that have their recordings.")
-    start, source = _seconds(cut, "start"), _Source([str(cut["id"])])
+    start, source = _seconds(cut, "start"), _Files([str(cut["id"])])
     if not is_in_tar:
         source = _source(recording, cut["channel"])
     elif is_placeholder(recording):
@@ -116,7 +116,7 @@ def _placed(cut: Record, is_in_tar: bool) -> Record:
 
 
 def _further_clip(key: str, custom: Record, name_in_tar: str | None) -> Record:
-    source = _Source([name_in_tar]) if name_in_tar else _source(custom[key], custom.get(f"{key}_channel_selector"))
+    source = _Files([name_in_tar]) if name_in_tar else _source(custom[key], custom.get(f"{key}_channel_selector"))
     line: Record = {key: source.paths if len(source.paths) > 1 else source.paths[0]}
     stem = key.removesuffix("_filepath")
     if custom.get(f"{key}_unaligned"):
@@ -124,7 +124,7 @@ def _further_clip(key: str, custom: Record, name_in_tar: str | None) -> Record:
     return line if source.channels is None else line | {f"_{stem}_channels": source.channels}
 
 
-def _source(recording: Record, channels: int | list[int] | None) -> _Source:
+def _source(recording: Record, channels: int | list[int] | None) -> _Files:
     if transforms := recording.get("transforms"):
         names = " and ".join(dict.fromkeys(transform["name"] for transform in transforms))
         remedy = f"{_RENDER} Or remove the transform, and use the dataset's sample_rate or augmentor."
@@ -136,10 +136,10 @@ def _source(recording: Record, channels: int | list[int] | None) -> _Source:
     sources = [source for source in recording["sources"] if set(source["channels"]) & set(wanted)]
     paths = list(map(_path, sources))
     if len(sources) == 1:
-        return _Source(paths, _chosen(sources[0]["channels"], wanted))
+        return _Files(paths, _chosen(sources[0]["channels"], wanted))
     if not sources or any(len(source["channels"]) > 1 for source in sources):
         raise Unsupported("a cut over several files that have several channels", _RENDER)
-    return _Source(paths)
+    return _Files(paths)
 
 
 def _path(source: Record) -> str:
