@@ -36,6 +36,11 @@ class _LikeNeMos(click.Command):
 @click.option("--skip-bad", is_flag=True, help="Leave out and list what cannot be read. Decodes every clip first.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a column.")
 @click.option("--drop", multiple=True, metavar="COLUMN", help="Leave out a column.")
+@click.option(
+    "--keep-paths", multiple=True, metavar="COLUMN", help="Leave a column's paths as text, and pack no audio."
+)
+@click.option("--data-root", metavar="FOLDER", help="Where relative paths start, and what $data_root stands for.")
+@click.option("--run-commands", is_flag=True, help="Run the shell commands in a Kaldi wav.scp that you trust.")
 @click.option("--shuffle", is_flag=True, help="Shuffle the lines before they are shared out.")
 @click.option("--shuffle-seed", type=int, help="[default: 0]")
 @click.option("--sort-in-shards", is_flag=True, help="Order each shard by duration.")
@@ -72,7 +77,8 @@ def pack(
 ) -> None:
     """Pack the clips of SOURCE into tars in OUT, in NeMo's layout.
 
-    SOURCE is manifests (JSON Lines, CSV or TSV), a LibriSpeech-style folder, or existing tars. OUT is a folder or an
+    SOURCE is manifests or tables (NeMo's, Common Voice's, SpeechBrain's, fairseq's, WeNet's or Hugging Face's), a
+    folder in the style of Kaldi, LibriSpeech or LJSpeech, or a dataset in tars, Shar or Parquet. OUT is a folder or an
     object store's URL. After a kill or a full disk, the same command carries on. Flags may be spelled as NeMo's are.
 
     \b
@@ -110,6 +116,9 @@ def pack(
         return line(f"Part {options['part']} of {what} is done. The last part to end writes the manifest.")
     line(f"{'Would pack' if options['dry_run'] else 'Packed'} {what} into {where}.")
     report_filtered(packed.filtered)
+    if packed.further_clips:
+        line(f"Further clips: {', '.join(packed.further_clips)}. --keep-paths leaves a column as text instead.")
+        line("NeMo's Lhotse loader reads such tars only with skip_missing_manifest_entries=true.")
     for manifest in [packed.manifest] if isinstance(packed.manifest, str) else packed.manifest:
         line(f"Manifest: {manifest}")
     return None

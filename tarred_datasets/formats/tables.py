@@ -17,10 +17,15 @@ _DECIMAL_COMMA = re.compile(r"\s*\d+,\d+\s*")
 _TITLE_ROWS = 10
 
 
-def table_records(file: File, path_columns: Iterable[str], faults: list[str]) -> Iterator[tuple[int, Record]]:
-    """Each row's line and its filled cells. The header is the first row that has one of `path_columns`."""
+def table_records(
+    file: File, path_columns: Iterable[str], faults: list[str], endings: tuple[str, ...] = ()
+) -> Iterator[tuple[int, Record]]:
+    """Each row's line and its filled cells.
+
+    The header is the first row that has one of `path_columns`, or else a column with one of the `endings`.
+    """
     head = list(itertools.islice(universal_lines(file), _TITLE_ROWS))
-    start, delimiter = _find_header(head, {name.casefold() for name in path_columns}, file)
+    start, delimiter = _find_header(head, {name.casefold() for name in path_columns}, endings, file)
     header = [name.strip() for name in next(_rows(file, start, delimiter))[1]]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise ManifestError(f"{file.location}, line {start + 1} has the column {repeated[0]!r} twice. Rename one.")
@@ -47,18 +52,24 @@ def table_records(file: File, path_columns: Iterable[str], faults: list[str]) ->
 
 def with_decimal_points(record: Record) -> Record:
     """A duration or offset of 1,5 is no thousands."""
-    for key in ("duration", "offset"):
-        if _DECIMAL_COMMA.fullmatch(value := record.get(key, "")):
+    for key, value in record.items():
+        if key.rpartition("_")[2] in ("duration", "offset") and _DECIMAL_COMMA.fullmatch(value):
             record[key] = value.replace(",", ".")
     return record
 
 
-def _find_header(lines: list[str], wanted: set[str], file: File) -> tuple[int, str]:
+def _find_header(lines: list[str], wanted: set[str], endings: tuple[str, ...], file: File) -> tuple[int, str]:
+    by_ending = []
     for start, line in enumerate(lines[:_TITLE_ROWS]):
         counts = {delimiter: line.count(delimiter) for delimiter in "\t;|,"}
         delimiter = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
-        if wanted & {name.strip().strip('"').strip().casefold() for name in line.split(delimiter)}:
+        names = {name.strip().strip('"').strip().casefold() for name in line.split(delimiter)}
+        if wanted & names:
             return start, delimiter
+        if any(name.endswith(endings) for name in names):
+            by_ending.append((start, delimiter))
+    if by_ending:
+        return by_ending[0]
     raise ManifestError(
         f"{file.location} has no header with a column for the audio, such as 'path'; its first line is "
         f"{''.join(lines[:1])!r:.200}. Add a header, or rename that column to audio_filepath."
@@ -68,6 +79,8 @@ def _find_header(lines: list[str], wanted: set[str], file: File) -> tuple[int, s
 def _rows(file: File, start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and cells of each row, from the header on."""
     lines = itertools.islice(universal_lines(file), start, None)
+    if delimiter == "|":  # People put a space after a bar, as after a comma.
+        return ((line, [cell.lstrip(" ") for cell in cells]) for line, cells in tsv_rows(lines, start + 1, "|"))
     return tsv_rows(lines, start + 1) if delimiter == "\t" else _csv_rows(lines, start, delimiter, file)
 
 

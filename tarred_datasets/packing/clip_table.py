@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tarred_datasets.packing.clips import Clip, ClipBytes
+from tarred_datasets.formats.json_lines import Record
+from tarred_datasets.packing.clips import Clip, ClipBytes, FurtherClip
 from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.storage.files import File
 
@@ -28,6 +29,7 @@ class ClipTable:
     """Clips, numbered as they are added. A duration of 0 is unknown, or belongs to a clip that is left out.
 
     A *group* is the clips that have to share a shard: those of one file if `files_together`, and otherwise just one.
+    Whether a key holds clips is known only once all lines are seen, so a clip comes back with those of `further_keys`.
     """
 
     def __init__(self, scratch: Scratch, files_together: bool) -> None:
@@ -38,12 +40,25 @@ class ClipTable:
             scratch.index(self.name, "source")
         self.archives: dict[int, File] = {}  # Tars, and the file of staged audio. Each holds many clips.
         self._archive_numbers: dict[File, int] = {}
+        self.further_keys: set[str] = set()
 
-    def add(self, clip: Clip) -> None:
+    def add(self, clip: Clip) -> int:
+        """Return its number."""
         source = self.flattened(clip.source)
-        rest = pickle.dumps((clip.written, source, clip.offset, clip.record, clip.place))
+        further = [(key, item, written, self.flattened(own)) for key, item, written, own in clip.further]
+        rest = pickle.dumps((clip.written, source, clip.offset, clip.record, clip.place, further))
         key = ascii(source) if self.group_key == "source" else None
-        self.scratch.execute(f"INSERT INTO {self.name} VALUES (NULL, ?, ?, ?)", (clip.duration, key, rest))
+        row = (clip.duration, key, rest)
+        return self.scratch.execute(f"INSERT INTO {self.name} VALUES (NULL, ?, ?, ?)", row).lastrowid or 0
+
+    def add_fields(self, number: int, fields: Record) -> None:
+        (rest,) = self.scratch.column(f"SELECT rest FROM {self.name} WHERE id = ?", number)
+        written, source, offset, record, place, further = pickle.loads(rest)
+        rest = pickle.dumps((written, source, offset, record | fields, place, further))
+        self.scratch.execute(f"UPDATE {self.name} SET rest = ? WHERE id = ?", (rest, number))
+
+    def remove(self, number: int) -> None:
+        self.scratch.execute(f"DELETE FROM {self.name} WHERE id = ?", (number,))
 
     def set_duration(self, number: int, duration: float) -> None:
         self.scratch.execute(f"UPDATE {self.name} SET duration = ? WHERE id = ?", (duration, number))
@@ -64,8 +79,13 @@ class ClipTable:
             yield [(number, self.clip(duration, rest)) for number, duration, rest in rows]
 
     def clip(self, duration: float, rest: bytes) -> Clip:
-        written, source, offset, record, place = pickle.loads(rest)
-        return Clip(written, restored(source, self.archives), offset, duration, record, place)
+        written, source, offset, record, place, flat = pickle.loads(rest)
+        further = tuple(
+            FurtherClip(key, item, path, restored(own, self.archives))
+            for key, item, path, own in flat
+            if key in self.further_keys
+        )
+        return Clip(written, restored(source, self.archives), offset, duration, record, place, further)
 
     def flattened(self, source: ClipBytes) -> Flat:
         file, name, start, size, staged, checksum = source

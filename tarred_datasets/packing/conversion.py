@@ -47,7 +47,7 @@ class Conversion:
         if self.sample_rate and self.sample_rate != rate:
             samples, rate = resample(samples, rate, self.sample_rate), self.sample_rate
         try:
-            return Member.of_bytes(encode(samples, rate, extension, _bits(member)), str(member))
+            return Member.of_bytes(encode(samples, rate, extension, bits_of(member)), str(member))
         except ValueError as error:
             raise DecodeError(f"{member} cannot be converted: {error}. Set a sample rate, or another codec.") from None
 
@@ -90,7 +90,7 @@ def _is_padded_mp3(member: Member) -> bool:
     return False
 
 
-def _bits(member: Member) -> int:
+def bits_of(member: Member) -> int:
     """Lossless audio of more than 16 bits keeps 24."""
     head = member.read(0, HEAD)
     if pcm := wav_header.parse(member, head):

@@ -53,7 +53,7 @@ def by_bytes(order: GroupOrder, most: int, conversion: Conversion) -> Iterator[l
     own: list[Clip] = []
     used, held = 0, set[ClipBytes]()
     for group in order.groups():
-        costs = [(clip.source, _bytes_in_tar(amount(clip) * ratio)) for clip in group]
+        costs = [(clip.source, _bytes_in_tar(amount(clip) * ratio)) for line in group for clip in line.parts()]
         costs = costs if conversion.sliced else list(dict(costs).items())
         more = sum(cost for source, cost in costs if conversion.sliced or source not in held)
         if used and more and used + more > most - _TAR_END:

@@ -1,25 +1,29 @@
 """Clips as a source gives them, each checked before anything is written."""
 
-import math
-import os
-import stat
-import unicodedata
+import contextlib
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
-from tarred_datasets.errors import ManifestError
+from tarred_datasets.audio.decode import Probe, probe
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
+from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
+from tarred_datasets.packing import columns, segments
 from tarred_datasets.packing.clip_table import ClipTable
-from tarred_datasets.packing.clips import Clip, ClipBytes, listing
+from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, FurtherClip, listing, seconds_in
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.measuring import measure
-from tarred_datasets.storage.files import File
+from tarred_datasets.packing.paths import Finder, Found
+from tarred_datasets.packing.scratch import as_key, from_key
+from tarred_datasets.packing.staging import StagedAudio
+from tarred_datasets.storage.files import OpenFiles, describe
 
 _REWRITTEN = frozenset([*PATH_KEYS[:2], "shard_id"])
+_REMEMBERED_RECORDINGS = 1024
 
 
 @dataclass
@@ -28,11 +32,21 @@ class Gathered:
 
     rename: Mapping[str, str]
     drop: Collection[str]
+    keep_paths: Collection[str]
     clips: ClipTable
+    finder: Finder
+    staged: StagedAudio
     filtered: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)  # With the settings, they tell one command from another.
-    keys: set[str] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)  # As the source has them.
+
+    def __post_init__(self) -> None:
+        self.probe = functools.lru_cache(_REMEMBERED_RECORDINGS)(_probe)
+        self._packed_keys: set[str] = set()
+        self._doubts: dict[str, tuple[str, int]] = {}
+        # Paths that name no file. They are faults only if their column turns out to hold clips.
+        self._absent = self.clips.scratch.table("clip INTEGER, key BLOB, place BLOB, path BLOB")
 
     def renamed(self, record: Mapping[str, object]) -> Record:
         if not (self.rename or self.drop):
@@ -41,31 +55,63 @@ class Gathered:
         kept = {str(key): value for key, value in record.items() if key not in self.drop and key not in self.rename}
         return kept | {new: record[old] for old, new in self.rename.items() if old in record}
 
-    def add_file(self, record: Record, place: str, folders: Sequence[str]) -> None:
-        """A line whose audio is a loose file: in one of `folders`, or else in the working folder."""
+    @contextlib.contextmanager
+    def line_at(self, place: str) -> Iterator[None]:
+        """What goes wrong inside is that line's fault, and the others go on."""
         try:
-            if not self.skips(record):
-                written = first_of(record, PATH_KEYS)
-                if not isinstance(written, str) or not written:
-                    raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
-                if isinstance(text := record.get("text_filepath"), str):
-                    record["text_filepath"] = _find(text, folders).location
-                file = _find(written, folders)
-                self.add(record, place, os.path.expanduser(written), ClipBytes(file, "", 0, file.size))
-        except ManifestError as error:
+            yield
+        except (ManifestError, DecodeError) as error:
             self.faults.append(f"{place}: {error}")
+
+    def doubt(self, place: str, message: str) -> None:
+        """One warning for all lines of which this can be said."""
+        first, count = self._doubts.get(message, (place, 0))
+        self._doubts[message] = first, count + 1
 
     def skips(self, record: Record) -> bool:
         if skipped := is_set(record.get("_skipme")):
             self.filtered["_skipme"] += 1
         return skipped
 
-    def add(self, record: Record, place: str, written: str, source: ClipBytes) -> None:
-        if not source.size:
-            raise ManifestError(f"{written!r} is empty. Replace the file, or remove the line.")
-        offset, duration = _seconds(record, ("offset",)), _seconds(record, DURATION_KEYS)
-        kept = {key: value for key, value in record.items() if key not in _REWRITTEN}
-        self.clips.add(Clip(written, source, offset, duration, kept, place))
+    def add_file(self, record: Record, place: str, folders: Sequence[str]) -> None:
+        """A line whose audio is a loose file in one of `folders`, or a list of them, one for each channel."""
+        with self.line_at(place):
+            if self.skips(record):
+                return
+            written = first_of(record, PATH_KEYS)
+            paths = written if isinstance(written, list) else [written]
+            if not paths or not all(isinstance(path, str) and path for path in paths):
+                raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
+            main, *others = (self.finder.find(path, folders) for path in paths)
+            channels = [FurtherClip(MAIN, item, *own) for item, own in enumerate(others, 1)]
+            self.add_listed(record, place, main, folders, channels)
+
+    def add_listed(
+        self, record: Record, place: str, main: Found, folders: Sequence[str], further: Sequence[FurtherClip] = ()
+    ) -> None:
+        """A line as people write it: it may give a segment by its bounds, and name more files in `folders`."""
+        if isinstance(text := record.get("text_filepath"), str):
+            record["text_filepath"] = self.finder.find(text, folders).source.file.location
+        if main.source.size and (bounds := segments.bounds_of(record)):
+            # Audio that comes in memory is its own clip, and such columns tell where that was cut from.
+            fields = (
+                None if main.source.staged else segments.segment_of(record, bounds, lambda: self.probe(main.source))
+            )
+            if fields is None:
+                advice = "If they are the segment, give it as 'offset' and 'duration', in seconds."
+                self.doubt(place, f"{bounds} did not cut the audio, and stay as fields. {advice}")
+            record |= fields or {}
+        named, absent = self._named_files(record, folders, {own.key for own in further})
+        # A column that only ever repeats the main clip's path is a name, unless it is called as clips are.
+        sure = {own.key for own in named if own.source != main.source or own.key.endswith(columns.CLIP_ENDINGS)}
+        number = self._add(record, place, main, (*further, *named), sure | {own.key for own in further})
+        rows = [(number, as_key(key), as_key(place), as_key(path)) for key, path in absent]
+        if rows:
+            self.clips.scratch.executemany(f"INSERT INTO {self._absent} VALUES (?, ?, ?, ?)", rows)
+
+    def add(self, record: Record, place: str, main: Found, further: Sequence[FurtherClip] = ()) -> None:
+        """A line of a dataset, whose offset, duration and clips are known."""
+        self._add(record, place, main, tuple(further), {own.key for own in further})
 
     def finish(self, workers: Executor, skip_bad: bool, conversion: Conversion) -> None:
         """Measure missing durations. Raise with a list of every fault or, with `skip_bad`, warn with it."""
@@ -74,39 +120,73 @@ class Gathered:
             raise ValueError(
                 f"rename and drop must name columns that exist, got {min(unknown)!r}; there are {sorted(self.keys)}"
             )
+        if self.staged.file is not None:
+            self.clips.replace_archive(self.staged.file, describe(self.staged.file.location))
+        self._judge_absent_files()
         self.faults += measure(self.clips, workers, skip_bad, conversion)
         if self.faults and not skip_bad:
             raise ManifestError(listing(self.faults, "cannot be packed, so nothing was written"))
         if self.faults:
             warnings.warn(listing(self.faults, "are left out"), stacklevel=4)
             self.filtered["bad"] = len(self.faults)
+        for message in self._warnings(conversion):
+            warnings.warn(message, stacklevel=3)
+
+    def _add(self, record: Record, place: str, main: Found, further: tuple[FurtherClip, ...], keys: set[str]) -> int:
+        if empty := [own.written for own in (main, *further) if not own.source.size]:
+            raise ManifestError(f"{empty[0]!r} is empty. Replace the file, or remove the line.")
+        offset, duration = seconds_in(record, ("offset",)), seconds_in(record, DURATION_KEYS)
+        kept = {key: value for key, value in record.items() if key not in _REWRITTEN}
+        for own in further:
+            if cut := own.own_cut(kept):  # A table gives them as text.
+                names = f"{own.role}_offset", f"{own.role}_duration"
+                kept |= {name: value for name, value in zip(names, cut, strict=True) if kept.get(name) is not None}
+        self._packed_keys.update(key for key, value in kept.items() if value is not None)
+        self.clips.further_keys |= keys
+        return self.clips.add(Clip(*main, offset, duration, kept, place, further))
+
+    def _named_files(
+        self, record: Record, folders: Sequence[str], known: Collection[str]
+    ) -> tuple[list[FurtherClip], list[tuple[str, str]]]:
+        """The audio files that other columns name, and the key and path of each that does not exist."""
+        named, absent = [], []
+        for key, value in record.items():
+            paths = [] if key in _REWRITTEN else columns.audio_paths(value)
+            if paths and key not in known and key not in self.keep_paths and columns.may_hold_clips(key):
+                for item, path in paths:
+                    if found := self.finder.look_for(path, folders):
+                        named.append(FurtherClip(key, item, *found))
+                    else:
+                        absent.append((key, path))
+        return named, absent
+
+    def _judge_absent_files(self) -> None:
+        removed = None
+        for number, *texts in self.clips.scratch.execute(f"SELECT * FROM {self._absent} ORDER BY rowid"):
+            key, place, path = map(from_key, texts)
+            if key not in self.clips.further_keys:
+                advice = "If they are clips, correct the paths or give --data-root; if not, give --keep-paths."
+                self.doubt(place, f"{key!r} names audio files that do not exist, and stays as text. {advice}")
+            elif number != removed:
+                advice = "If that column holds no clips, name it in --keep-paths."
+                self.faults.append(f"{place}: its {key!r} {self.finder.absence(path)} {advice}")
+                self.clips.remove(number)
+                removed = number
+
+    def _warnings(self, conversion: Conversion) -> Iterator[str]:
+        for message, (first, count) in self._doubts.items():
+            yield f"In {count} line(s), the first being {first}, {message}"
+        if conversion.mono and MAIN in self.clips.further_keys:
+            yield "mono averages the channels within each file, so lines with a file for each channel keep them all."
+        if self.clips.count() and not self._packed_keys & columns.TARGET_KEYS:
+            others = sorted(self._packed_keys - {"duration", "offset"} - self.clips.further_keys)
+            advice = f" If one of {others} holds them, rename it to 'text' or 'label'." if others else ""
+            yield f"No line has a transcript or a label.{advice}"
 
 
-def _find(written: str, folders: Sequence[str]) -> File:
-    for path in _candidates(written, folders):
+def _probe(source: ClipBytes) -> Probe:
+    with OpenFiles() as files:
         try:
-            status = os.stat(path)
-        except (OSError, ValueError):
-            continue
-        if stat.S_ISREG(status.st_mode):
-            return File(os.path.abspath(path), status.st_size, status.st_mtime_ns)
-    raise ManifestError(f"{written!r} is neither beside the manifest nor in the working folder. Correct the path.")
-
-
-def _candidates(written: str, folders: Sequence[str]) -> Iterator[str]:
-    for spelling in _spellings(written):
-        for folder in folders:
-            yield os.path.join(folder, spelling)
-        yield os.path.expanduser(spelling)
-
-
-def _spellings(written: str) -> Iterator[str]:
-    yield written
-    slashed = written.strip().replace("\\", "/")
-    yield from (slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed))
-
-
-def _seconds(record: Record, keys: Sequence[str]) -> float:
-    """The first of the keys that the line has, or 0."""
-    seconds = 0.0 if record.keys().isdisjoint(keys) else number_in(record, keys)
-    return 0.0 if math.isnan(seconds) else seconds
+            return probe(source.open(files))
+        except ShardError as error:
+            raise ManifestError(str(error)) from None

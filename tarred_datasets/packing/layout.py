@@ -4,6 +4,7 @@ import datetime
 import itertools
 import math
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ import yaml
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.catalogs.folders import latest_version, manifest_name
 from tarred_datasets.catalogs.nemo.fields import file_id, number
+from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import safe_yaml
-from tarred_datasets.formats.json_lines import records
+from tarred_datasets.formats.json_lines import Record, records
 from tarred_datasets.formats.text_files import read_text
 from tarred_datasets.packing.clip_table import ClipRange
+from tarred_datasets.packing.clips import MAIN
 from tarred_datasets.packing.names import TakenStems
 from tarred_datasets.packing.output import json_lines
 from tarred_datasets.packing.scratch import Scratch
@@ -84,10 +87,21 @@ def _old_lines(file: File, stems: TakenStems, scratch: Scratch) -> tuple[list[ra
         for line in batch:
             shard = number(line.get("shard_id"))
             numbers.add(-1 if shard is None or math.isnan(shard) else int(shard))
-            stems.take(file_id(str(line.get("audio_filepath"))))
+            for name in _member_names(line):
+                stems.take(file_id(name))
     if not count or -1 in numbers:
         raise ManifestError(f"{file.location} has lines without a shard_id. Append to a packed dataset's manifest.")
     return kept, count, max(numbers)
+
+
+def _member_names(line: Record) -> Iterator[str]:
+    """That of the main clip, and those that `pack` has given to further ones."""
+    for key, value in line.items():
+        for name in value if isinstance(value, list) else [value]:
+            if key == MAIN:
+                yield str(name)
+            elif isinstance(name, str) and is_audio(name) and name.startswith(f"{key.removesuffix('_filepath')}_"):
+                yield name
 
 
 def metadata(

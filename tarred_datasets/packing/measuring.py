@@ -1,20 +1,27 @@
 """The durations that lines lack or overstate, from the audio itself."""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tarred_datasets.audio.decode import Probe, decode, peek_header, probe
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import DecodeError, ShardError
+from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing.clip_table import ClipTable
-from tarred_datasets.packing.clips import Clip, ClipBytes, placed
+from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, placed
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 
 _BATCH, _TOLERANCE = 128, 0.05
+
+
+class Measured(NamedTuple):
+    seconds: float
+    fields: Record  # To add to the line.
 
 
 def measure(table: ClipTable, workers: Executor, decoding: bool, conversion: Conversion) -> list[str]:
@@ -25,39 +32,63 @@ def measure(table: ClipTable, workers: Executor, decoding: bool, conversion: Con
     sizes = [min(_BATCH, count - start) for start in range(0, count, _BATCH)]
     faults: dict[int, str] = {}
 
-    def note(_: int, results: list[tuple[int, float | str]]) -> None:
+    def note(_: int, results: list[tuple[int, Measured | str]]) -> None:
         for number, result in results:
             if isinstance(result, str):
                 faults[number] = result
-            table.set_duration(number, 0 if isinstance(result, str) else result)
+            elif result.fields:
+                table.add_fields(number, result.fields)
+            table.set_duration(number, 0 if isinstance(result, str) else result.seconds)
 
     work = partial(_measure, decoding=decoding, conversion=conversion)
     workers.run("Measuring", work, table.batches(condition, _BATCH), sizes, note)
     return [faults[number] for number in sorted(faults)]
 
 
-def _measure(clips: list[tuple[int, Clip]], decoding: bool, conversion: Conversion) -> list[tuple[int, float | str]]:
-    """Each clip's duration, cut to what there is, or what is wrong with it."""
-    results: list[tuple[int, float | str]] = []
+def _measure(clips: list[tuple[int, Clip]], decoding: bool, conversion: Conversion) -> list[tuple[int, Measured | str]]:
+    """Each line's durations, or what is wrong with it."""
+    results: list[tuple[int, Measured | str]] = []
     convertible: set[ClipBytes] = set()
     with OpenFiles() as files:
         for number, clip in clips:
-            try:
-                member = clip.source.open(files)
-                there = _decoded_seconds(member, clip.offset, clip.duration) if decoding else _seconds(member, clip)
-                if decoding and not conversion.sliced and clip.source not in convertible:
-                    # A file is converted whole, so damage anywhere in it would stop the shard.
-                    is_whole = not (clip.offset or clip.duration)
-                    if not is_whole and conversion.rewrites(member, conversion.extension(clip.extension)):
-                        _decoded_seconds(member, 0, 0)
-                    convertible.add(clip.source)
-                seconds = there if not clip.duration or there < clip.duration - _TOLERANCE else clip.duration
-                files.confirm()
-                fault = None if seconds > 0 else f"its offset {clip.offset:g} is past the end. Correct it."
-            except (DecodeError, ShardError) as error:
-                fault = str(error)
-            results.append((number, seconds if fault is None else placed(clip.place, fault)))
+            lengths = []
+            for part in clip.parts():
+                try:
+                    lengths.append(_length(part, files, decoding, conversion, convertible))
+                except (DecodeError, ShardError) as error:
+                    results.append((number, placed(part.place, error)))
+                    break
+            else:
+                results.append((number, Measured(lengths[0], _further_durations(clip, lengths))))
     return results
+
+
+def _length(clip: Clip, files: OpenFiles, decoding: bool, conversion: Conversion, convertible: set[ClipBytes]) -> float:
+    """The clip's duration, cut to what there is."""
+    member = clip.source.open(files)
+    there = _decoded_seconds(member, clip.offset, clip.duration) if decoding else _seconds(member, clip)
+    if decoding and not conversion.sliced and clip.source not in convertible:
+        # A file is converted whole, so damage anywhere in it would stop the shard.
+        is_whole = not (clip.offset or clip.duration)
+        if not is_whole and conversion.rewrites(member, conversion.extension(clip.extension)):
+            _decoded_seconds(member, 0, 0)
+        convertible.add(clip.source)
+    files.confirm()
+    if there <= 0:
+        raise DecodeError(f"its offset {clip.offset:g} is past the end. Correct it.")
+    return there if not clip.duration or there < clip.duration - _TOLERANCE else clip.duration
+
+
+def _further_durations(clip: Clip, lengths: list[float]) -> Record:
+    """Those that the line needs, so that no further clip is cut to the duration that is found for the main one."""
+    longest: dict[str, float] = {}
+    for own, seconds in zip(clip.further, lengths[1:], strict=True):
+        cut = own.own_cut(clip.record)
+        is_whole = not (clip.offset or clip.duration) and own.key != MAIN
+        if (not cut[1]) if cut else (is_whole and abs(seconds - lengths[0]) > _TOLERANCE):
+            key = f"{own.role}_duration"
+            longest[key] = max(seconds, longest.get(key, 0))
+    return longest
 
 
 def _decoded_seconds(member: Member, offset: float, duration: float) -> float:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing import cuts
 from tarred_datasets.packing.clip_table import ClipRange, ClipTable, restored
-from tarred_datasets.packing.clips import Clip, ClipBytes
+from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.names import Namer
 from tarred_datasets.packing.output import json_lines
@@ -93,29 +94,70 @@ def plan_shards(clips: ClipRange, settings: Settings, namer: Namer, first: int) 
     return shards
 
 
+class _Members:
+    """The members of one shard, in the order of their first use. A file, or a slice of it, is stored once."""
+
+    def __init__(self, clips: Sequence[Clip], namer: Namer, sliced: bool) -> None:
+        self.planned: dict[tuple[ClipBytes, str], PlannedMember] = {}
+        self._namer, self._sliced = namer, sliced
+        self._names: dict[tuple[ClipBytes, str], str] = {}
+        for clip in clips:  # First, since these names are the samples' keys, whatever else a file is used as.
+            self._name(clip, clip.written)
+
+    def use(self, clip: Clip, role: str = "") -> str:
+        """Return the name of the clip's member. That of a further clip starts with its `role`."""
+        path = clip.written
+        if role:
+            path = f"{role}_{os.path.basename(path).removeprefix(f'{role}_')}"
+        name = self._name(clip, path)
+        new = PlannedMember(name, clip.source, clip.offset, clip.duration, [])
+        self.planned.setdefault(self._key(clip), new).uses.append((clip.place, clip.offset, clip.duration))
+        return name
+
+    def _key(self, clip: Clip) -> tuple[ClipBytes, str]:
+        return clip.source, f"_{clip.offset}_{clip.duration}".replace(".", "_") if self._sliced else ""
+
+    def _name(self, clip: Clip, path: str) -> str:
+        if (key := self._key(clip)) not in self._names:
+            self._names[key] = self._namer.name(path, key[1])
+        return self._names[key]
+
+
+def _further_fields(clip: Clip, main: str, members: _Members, sliced: bool) -> Record:
+    """The names of the further clips' members, under their keys."""
+    fields: Record = {}
+    for own, part in zip(clip.further, clip.parts()[1:], strict=True):
+        name = members.use(part, "" if own.key == MAIN else own.role)
+        if own.item is None:
+            fields[own.key] = name
+        else:
+            fields.setdefault(own.key, [main] if own.key == MAIN else []).append(name)
+        if sliced and part.offset and own.own_cut(clip.record):
+            fields |= {f"{own.role}_offset": 0.0, f"{own.role}_source_audio_offset": part.offset}
+    return fields
+
+
 def _shard(number: int, clips: Sequence[Clip], namer: Namer, settings: Settings, table: ClipTable) -> Shard:
-    entries: dict[object, PlannedMember] = {}
     lines: list[Record] = []
     conversion = settings.conversion
+    members, segments = _Members(clips, namer, conversion.sliced), Counter[str]()
     for clip in clips:
         record = clip.record | {"duration": clip.duration}
         if "offset" in record:
             record["offset"] = clip.offset
-        key, part = clip.source, ""
         if conversion.sliced:
             record["source_audio_offset"] = record.pop("offset", 0.0)
-            part = f"_{clip.offset}_{clip.duration}".replace(".", "_")
-        if (entry := entries.get((key, part))) is None:
-            name = namer.name(clip.written, part)
-            entry = entries[key, part] = PlannedMember(name, clip.source, clip.offset, clip.duration, [])
-        entry.uses.append((clip.place, clip.offset, clip.duration))
-        name = entry.name
+        name = member = members.use(clip)
         # NeMo's label classes find further segments only as -subN, and its text classes only under the same name.
-        if len(entry.uses) > 1 and record.keys() & LABEL_KEYS:
-            name = f"-sub{len(entry.uses) - 1}".join(os.path.splitext(name))
+        if segments[member] and record.keys() & LABEL_KEYS:
+            name = f"-sub{segments[member]}".join(os.path.splitext(member))
+        segments[member] += 1
+        if clip.further:
+            record |= _further_fields(clip, name, members, conversion.sliced)
         if settings.only_manifests:
             record["abs_audio_filepath"] = clip.source.file.location
-        lines.append({"audio_filepath": name, **record, "shard_id": number})
+        lines.append({MAIN: name, **record, "shard_id": number})
+    entries = members.planned
     sources = [(entry.name, entry.offset, entry.duration, entry.source.identity) for entry in entries.values()]
     recipe = hashlib.sha256(json.dumps([sources, asdict(conversion)]).encode()).hexdigest()
     flat = [(name, table.flattened(source), at, seconds, own) for name, source, at, seconds, own in entries.values()]

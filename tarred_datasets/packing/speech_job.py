@@ -143,7 +143,11 @@ def _overview(clips: ClipRange, settings: Settings) -> tuple[str, int, str]:
     remaining = iter(clips)
     while batch := list(itertools.islice(remaining, _DIGESTED_AT_ONCE)):
         digest.update(json.dumps([(c.written, c.source.identity, c.duration, c.record) for c in batch]).encode())
-        times = sorted([*times, *(clip.source.file.version for clip in batch if not clip.source.staged)])[-1:]
+        further = [own for clip in batch for own in clip.further]
+        if further:
+            digest.update(json.dumps([(own.key, own.written, own.source.identity) for own in further]).encode())
+        sources = [clip.source for clip in batch] + [own.source for own in further]
+        times = sorted([*times, *(source.file.version for source in sources if not source.staged)])[-1:]
         if folders := common | {os.path.dirname(clip.written) for clip in batch if clip.written.startswith("/")}:
             common = {os.path.commonpath(list(folders))}
     return digest.hexdigest()[:32], max(times, default=0), min(common, default="/")

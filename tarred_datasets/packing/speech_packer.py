@@ -7,7 +7,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tarred_datasets import arguments
@@ -17,14 +17,15 @@ from tarred_datasets.packing import layout
 from tarred_datasets.packing.clip_table import ClipRange, ClipTable
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
-from tarred_datasets.packing.from_files import gather_files
-from tarred_datasets.packing.from_objects import gather_samples
 from tarred_datasets.packing.gathering import Gathered
+from tarred_datasets.packing.paths import Finder
 from tarred_datasets.packing.running import check_same_layout, run_jobs
 from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.packing.sharding import Settings
+from tarred_datasets.packing.sources.files import gather_files
+from tarred_datasets.packing.sources.objects import gather_samples
 from tarred_datasets.packing.speech_job import SpeechJob
-from tarred_datasets.packing.staging import staging
+from tarred_datasets.packing.staging import StagedAudio
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import PathLike, Paths
@@ -38,6 +39,7 @@ class Packed:
     """`shards` and `manifest` are a dataset's first two arguments. With buckets, `manifest` has one for each.
 
     `samples` and `hours` count the clips of the source. `finished` is false for a dry run, or while parts are missing.
+    `further_clips` has the keys whose audio was packed beside the main clips.
     """
 
     shards: list[str]
@@ -46,6 +48,7 @@ class Packed:
     hours: float
     filtered: dict[str, int]
     finished: bool
+    further_clips: list[str] = field(default_factory=list)
 
 
 def pack(
@@ -58,6 +61,9 @@ def pack(
     columns: Sequence[str] | None = None,
     rename: Mapping[str, str] | None = None,
     drop: Iterable[str] = (),
+    keep_paths: Iterable[str] = (),
+    data_root: PathLike | None = None,
+    run_commands: bool = False,
     min_duration: float | None = None,
     max_duration: float | None = None,
     skip_bad: bool = False,
@@ -124,14 +130,20 @@ def pack(
             return Packed([], [], 0, 0.0, {}, False)
 
         clips = ClipTable(scratch, settings.keep_files_together)
-        gathered = Gathered(dict(rename or {}), {drop} if isinstance(drop, str) else set(drop), clips)
+        staged = StagedAudio(folder, dry_run, share, stack)
+        gathered = Gathered(dict(rename or {}), _names(drop), _names(keep_paths), clips, Finder(data_root), staged)
         if _is_paths(source):
-            gather_files(source, manifest, storage, gathered)
+            gather_files(source, manifest, storage, gathered, run_commands)
         else:
-            gather_samples(source, columns, stack.enter_context(staging(folder, dry_run, share)), gathered)
+            gather_samples(source, columns, gathered)
         gathered.finish(pool, skip_bad, settings.conversion)
         if only_manifests and (base or clips.archives):
             raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")
+        if only_manifests and clips.further_keys:
+            raise ValueError(
+                f"only_manifests names one loose file for each line, but {min(clips.further_keys)!r} holds further "
+                "clips. Write the tars too, or leave that column as text with keep_paths"
+            )
         jobs = _jobs(clips, folder, settings, buckets_num, base, repr(gathered.inputs), gathered.filtered)
         if dry_run:
             for job in jobs:
@@ -145,9 +157,12 @@ def pack(
     shards = [urls.join(base.folder, f"audio_{number}.tar") for number in range(base.shards)] if base else []
     shards += [job.folder / shard.name for job in jobs for shard in job.shards if job.manifest == job.new_manifest]
     manifests = [job.folder / job.manifest for job in jobs]
-    return Packed(
-        shards, manifests if buckets_num > 1 else manifests[0], samples, hours, dict(gathered.filtered), finished
-    )
+    listed = manifests if buckets_num > 1 else manifests[0]
+    return Packed(shards, listed, samples, hours, dict(gathered.filtered), finished, sorted(clips.further_keys))
+
+
+def _names(given: Iterable[str]) -> set[str]:
+    return {given} if isinstance(given, str) else set(given)
 
 
 def _sizes(num_shards: int | None, size: int | str | None) -> tuple[int | None, int | None, int | None]:

@@ -1,0 +1,63 @@
+"""What corpora call NeMo's keys, and which columns may hold further clips."""
+
+import re
+from typing import Any
+
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS
+from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
+from tarred_datasets.catalogs.nemo.matching import is_audio
+from tarred_datasets.formats.json_lines import Record
+from tarred_datasets.packing.clips import MAIN
+from tarred_datasets.text.transcripts import Transcripts
+
+ALIASES = {
+    MAIN: (
+        *PATH_KEYS,
+        *("path", "audio", "audio_path", "wav", "wav_filename", "file", "file_name", "filename"),
+        *("wav_path", "file_path", "filepath", "audio_file", "file_names"),
+    ),
+    "text": ("text", "sentence", "transcript", "transcription", "wrd", "txt", "words", "tgt_text"),
+    "duration": DURATION_KEYS,
+    "offset": ("offset",),
+    "label": ("label",),
+}
+CLIP_ENDINGS = ("_filepath", "_file_name", "_file_names", "_wav")
+"""How NeMo, Hugging Face and SpeechBrain name the columns of a line's several clips."""
+
+TEXT_KEYS = (*Transcripts().text_columns, "token_labels")
+TARGET_KEYS = frozenset([*TEXT_KEYS, *LABEL_KEYS])
+
+_NEVER_CLIPS = frozenset([*ALIASES[MAIN], *ALIASES["text"], *TEXT_KEYS, "id", "key", "name", "url"])
+_ABOUT_THE_ORIGIN = re.compile(r"(orig|abs_|old_).*|.*_(id|url)")
+
+
+def with_aliases(record: Record, keep_names: bool = False) -> Record:
+    """A column is renamed to a key that the line lacks. With `keep_names` it is copied, as `tgt_text` always is."""
+    names = {key.casefold(): key for key in record}
+    for key, aliases in ALIASES.items():
+        if key in record:
+            continue
+        given = (names[name] for name in aliases if name in names)
+        # A list under `words` has their times, and is no transcript.
+        found = next((name for name in given if key != "text" or not isinstance(record[name], list | dict)), None)
+        if found and (keep_names or found == "tgt_text"):
+            record = record | {key: record[found]}
+        elif found:
+            record = {key if name == found else name: value for name, value in record.items()}
+    return record
+
+
+def may_hold_clips(key: str) -> bool:
+    """Not another name for the main clip, nor a note of where it came from."""
+    return key.casefold() not in _NEVER_CLIPS and not _ABOUT_THE_ORIGIN.fullmatch(key.casefold())
+
+
+def audio_paths(value: Any) -> list[tuple[int | None, str]]:
+    """If the value is a path that is named as audio is, or a list of such: each place in the list, and path."""
+    if isinstance(value, str):
+        return [(None, value)] if _is_audio_path(value) else []
+    return list(enumerate(value)) if isinstance(value, list) and all(map(_is_audio_path, value)) else []
+
+
+def _is_audio_path(value: Any) -> bool:
+    return isinstance(value, str) and "." in value and is_audio(value.rstrip())

@@ -1,0 +1,1 @@
+"""What speech is packed from: one file for each kind of source."""
