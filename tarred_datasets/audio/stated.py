@@ -1,6 +1,7 @@
 """What the header of a clip shows, for the checks that do not decode it all."""
 
 import contextlib
+import math
 from typing import NamedTuple
 
 from tarred_datasets.audio.decode import Probe, decode, open_recording, peek_header, probe
@@ -8,6 +9,9 @@ from tarred_datasets.audio.decoders.base import HEAD
 from tarred_datasets.audio.decoders.pcm import extent, headers
 from tarred_datasets.errors import DecodeError, NoFrames
 from tarred_datasets.storage.member import Member
+
+SLACK = 0.1
+"""By so many seconds a clip may differ from the duration that is stated of it, for rounding and an encoder's padding."""
 
 
 class Stated(NamedTuple):
@@ -47,3 +51,15 @@ class Stated(NamedTuple):
 def is_empty(clip: Probe, offset: float, duration: float) -> bool:
     """Whether a part of a clip has no frame. An `offset` or `duration` of 0 or NaN is none."""
     return offset * clip.rate >= clip.frames or 0 < duration * clip.rate < 1
+
+
+def confirm_duration(member: Member, seconds: float) -> None:
+    """Raise if reading just so many seconds of a clip, which nobody has measured, would lose more than `SLACK`."""
+    with contextlib.closing(open_recording(member)) as recording:
+        last = math.ceil((seconds + SLACK) * recording.rate)
+        is_longer = len(recording.read(last, 1)) > 0 if recording.frames is None else recording.frames > last
+    if is_longer:
+        raise DecodeError(
+            f"{member} is {probe(member).seconds:g} s long, but its duration is stated as {seconds:g} s. Correct that, "
+            'or leave such clips out with on_error="skip".'
+        )

@@ -29,7 +29,7 @@ _LEAST_AHEAD, _BYTES_AHEAD = 8, 1 << 30  # At least so many shards, and so many 
 _MOST_AHEAD = 256  # Shards, unless more than that are in use.
 _GRACE = 2.0  # Seconds that `close` waits for requests under way.
 _NEVER = 1 << 62
-_COMPRESSED = (*COMPRESSED_SUFFIXES, ".tgz", ".tbz2", ".txz")
+_COMPRESSED = (*COMPRESSED_SUFFIXES, ".tgz", ".tbz2", ".txz", ".parquet")
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Speech in Parquet files, as Hugging Face's `datasets` writes it."""

@@ -1,0 +1,1 @@
+"""Parquet files whose rows hold whole files, such as clips."""
