@@ -10,7 +10,8 @@ KEYS = Keys(
         "use_bucketing bucket_batch_size bucket_duration_bins drop_last reweight_temperature min_duration max_duration "
         "min_tps max_tps min_tokens max_tokens shuffle sample_rate seed num_workers pin_memory channel_selector "
         "noise_path noise_snr noise_mix_prob perturb_speed truncate_duration truncate_offset_type rir_enabled rir_path "
-        "rir_prob text_field lang_field keep bucketing_2d_strict_mode pretokenize force_finite cuda_expandable_segments"
+        "rir_prob text_field lang_field keep bucketing_2d_strict_mode pretokenize force_finite "
+        "cuda_expandable_segments prompt_format"
     ),
     # These tune buffers and streams that a planned epoch does not have, or belong to a refused switch.
     inert=names(
@@ -24,7 +25,7 @@ KEYS = Keys(
         "clipping_gain_db clipping_normalize clipping_oversampling clipping_prob_hard clipping_prob"
     ),
     refused={
-        **dict.fromkeys(names("cuts_path shar_path prompt_format slice_length pad_min_duration")),
+        **dict.fromkeys(names("cuts_path shar_path slice_length pad_min_duration")),
         **dict.fromkeys(names("cut_text_into_windows_tokens cut_into_windows_duration")),
         **dict.fromkeys(names("multi_config use_multimodal_sampling concatenate_samples metadata_only"), False),
         **dict.fromkeys(names("lowpass_enabled compression_enabled clipping_enabled"), False),

@@ -59,10 +59,15 @@ def _speech(request: Request, section: Section) -> Any:
         raise section.error(
             f"a tokenizer of type {kind!r} cannot be loaded. Pass tokenizer=, an object with text_to_ids."
         )
-    load, file, key = _SPEECH[kind]
+    return _SPEECH[kind][0](tokenizer_file(request, section, kind))
+
+
+def tokenizer_file(request: Request, section: Section, kind: str) -> str:
+    """The model or vocabulary of a speech tokenizer of the type "bpe" or "wpe"."""
+    _, file, key = _SPEECH[kind]
     folder = None if request.document.is_archive else section.get("dir")
     named = os.path.join(folder, file) if folder else section.get(key, file)
     path = request.document.artifact(named, request.storage.cache)
     if not os.path.isfile(path):
         raise section.error(f"{path!r} does not exist. Correct dir, or pass tokenizer=.")
-    return load(path)
+    return path

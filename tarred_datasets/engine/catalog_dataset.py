@@ -18,6 +18,7 @@ from tarred_datasets.engine.costs import ShardCost
 from tarred_datasets.engine.dataset import COLUMN_DIGITS, Dataset, digest_of
 from tarred_datasets.engine.reading.sources import Source, Sources
 from tarred_datasets.engine.rows import Rows
+from tarred_datasets.engine.tags import IN_STATE
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.laps import UNSHUFFLED
@@ -139,7 +140,7 @@ class CatalogDataset(Dataset):
         return bool(self._epoch_size or self.rows.picks)
 
     def _records(self) -> Iterator[Mapping[str, Any]]:
-        return map(self.rows.line, range(self._size) if self._chosen is None else self._chosen.tolist())
+        return map(self.rows.tagged_line, range(self._size) if self._chosen is None else self._chosen.tolist())
 
     def _sources(self) -> Sources:
         if not isinstance(rows := getattr(self, "rows", None), Rows):
@@ -168,6 +169,7 @@ class CatalogDataset(Dataset):
         if self._chosen is not None or (found := self.rows.shard_digests()) is None:
             return self._state_identity()
         rows, columns = found
+        columns = {**columns, **{name: digest_of(tag) for name, tag in self._tag_columns().items()}}
         names = [name for name in self._further_columns() if name in columns and self._depends_on(name)]
         return Identity(digest_of(self._described(rows)), {name: columns[name][:COLUMN_DIGITS] for name in names})
 
@@ -185,19 +187,30 @@ class CatalogDataset(Dataset):
 
     def _further_columns(self) -> list[str]:
         present = self.rows.column_names
-        for name in self._declared_columns() - {*present, *self.rows.digested}:
+        for name in self._declared_columns() - {*present, *self.rows.digested, *self._tag_names()}:
             # A column that is simply absent may be an optional one, such as `offset`.
             if close := difflib.get_close_matches(name, present, n=1, cutoff=_ALIKE):
                 warnings.warn(f"No line has the {name!r} of state_columns. Did you mean {close[0]!r}?", stacklevel=1)
-        return sorted(set(present).difference(self.rows.digested))
+        return sorted({*present, *self._tag_columns()}.difference(self.rows.digested))
+
+    def _tag_names(self) -> set[str]:
+        return {*tags.values, *tags.read} if (tags := self.rows.tags) else set()
+
+    def _tag_columns(self) -> dict[str, str]:
+        """Each tag as text, since YAML has values that JSON has not."""
+        values = self.rows.tags.values if self.rows.tags else {}
+        return {f"{IN_STATE}{name}": repr(values.get(name)) for name in self._tag_names()}
 
     def _declared_columns(self) -> set[str]:
         return {self.state_columns} if isinstance(self.state_columns, str) else set(self.state_columns or ())
 
     def _depends_on(self, column: str) -> bool:
+        if self.rows.tags and column.startswith(IN_STATE):
+            name = column.removeprefix(IN_STATE)
+            return self.transform is not None or name in self.rows.tags.read or name in self._declared_columns()
         if column in self.engine_traits.columns or column in self._declared_columns():
             return True
         return self.state_columns is None and self.engine_traits.reads_any_column and not column.startswith("_")
 
     def _describe_column(self, name: str) -> object:
-        return self.rows.column_digest(name, self._chosen)
+        return self._tag_columns().get(name) or self.rows.column_digest(name, self._chosen)

@@ -54,8 +54,8 @@ class Context:
 
     @property
     def line(self) -> Mapping[str, Any]:
-        """Every field of the sample's line, and its `file_id`."""
-        return self._rows.line(self._row)
+        """Every field of the sample's line, its `file_id`, and any tags that a config gives its source."""
+        return self._rows.tagged_line(self._row)
 
     @property
     def key(self) -> str:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.digests import digest_column
 from tarred_datasets.engine.keys import Repeats, count_repeats
-from tarred_datasets.engine.lines import FILE_ID
+from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.summaries import Summaries
+from tarred_datasets.engine.tags import Tags
 from tarred_datasets.errors import ConfigError, NothingLeft, ShardError, Unreachable
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
@@ -43,6 +44,9 @@ class Rows:
     verify_checksums = True
     """Whether members are checked against the checksums that the catalog gives. The dataset sets it."""
 
+    tags: Tags | None = None
+    """What users' code sees in every line besides its own fields. The dataset sets them."""
+
     fullness = 1.0
     """The part of the rows' lengths that is not padding, where they come padded already."""
 
@@ -69,6 +73,10 @@ class Rows:
 
     def line(self, row: int) -> Mapping[str, Any]:
         return self.catalog.line(*self.locate(row))
+
+    def tagged_line(self, row: int) -> Mapping[str, Any]:
+        line = self.line(row)
+        return self.tags.on(line) if self.tags and isinstance(line, Line) else line
 
     def place(self, row: int) -> str:
         """Where the row is listed, for a message."""

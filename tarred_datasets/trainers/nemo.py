@@ -11,6 +11,8 @@ from tarred_datasets.engine.context import Context
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.trainers.lightning import ResumeCallback, add_callback
 
+_DATA_KEYS = ("manifest_filepath", "input_cfg", "shar_path", "cuts_path")
+
 
 def attach_to_nemo(
     model: Any,
@@ -27,9 +29,10 @@ def attach_to_nemo(
         raise ConfigError("The model has no trainer. Build it with trainer=, or call model.set_trainer first.")
     if trainer.limit_train_batches == _nemos_own_length(model):
         trainer.limit_train_batches = 1.0
-    tokenizer = getattr(model, "tokenizer", None)
+    is_prompted = model.cfg.get("prompt_format") and hasattr(model, "prompt")
+    tokenizer = model.prompt if is_prompted else getattr(model, "tokenizer", None)
     for section, stage in (("train_ds", "train"), ("validation_ds", "validation"), ("test_ds", "test")):
-        if model.cfg.get(section) and any(model.cfg[section].get(key) for key in ("manifest_filepath", "input_cfg")):
+        if model.cfg.get(section) and any(model.cfg[section].get(key) for key in _DATA_KEYS):
             built = from_config(model.cfg, section, tokenizer=tokenizer, transform=transform, collate_fn=collate_fn)
             if isinstance(built, dict):
                 setattr(model, f"_{stage}_names", [f"{name}_" for name in built])

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from tarred_datasets.catalogs.opening import Data
 from tarred_datasets.datasets.speech.to_text import _TarredAudioToTextDataset
 from tarred_datasets.engine.collation.padding import Allocate
+from tarred_datasets.engine.tags import Tags
 from tarred_datasets.storage.patterns import Paths
-from tarred_datasets.text.transcripts import Transcripts
+from tarred_datasets.text.transcripts import Transcripts, is_aggregate
 
 
 class LhotseStyleDataset(_TarredAudioToTextDataset):
@@ -16,7 +18,7 @@ class LhotseStyleDataset(_TarredAudioToTextDataset):
 
     def __init__(
         self,
-        tars: Paths | None,
+        tars: Data,
         manifests: Paths | None,
         *,
         text_field: str = "text",
@@ -27,6 +29,8 @@ class LhotseStyleDataset(_TarredAudioToTextDataset):
         self.tags = dict(tags or {})
         self._transcripts = Transcripts(text_field, lang_field, self.tags.get("lang"))
         super().__init__(tars, manifests, **options)
+        read = ["lang"] if is_aggregate(self.manifest_processor.parser) else []
+        self.rows.tags = Tags(self.tags, defaults=["lang"], read=read)
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:
         audio, lengths, *rest = super().collate(samples, allocate)

@@ -1,0 +1,147 @@
+"""The sources of a section with `use_lhotse: true`, as datasets and mixes."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tarred_datasets.config import lhotse_keys, mix_keys, speech_sections
+from tarred_datasets.config.document import parse
+from tarred_datasets.config.lhotse_augment import lhotse_augmentor
+from tarred_datasets.config.lhotse_filters import LhotseFilters
+from tarred_datasets.config.request import Request, unless_empty
+from tarred_datasets.config.section import Section, names
+from tarred_datasets.datasets.speech.lhotse_batches import LhotseStyleDataset
+from tarred_datasets.datasets.speech.prompted import PromptedDataset
+from tarred_datasets.datasets.speech.prompts import Prompts
+from tarred_datasets.engine.dataset import Dataset
+from tarred_datasets.engine.mix import Mix
+from tarred_datasets.text.characters import CharParser
+from tarred_datasets.text.tokenizers import parser_of
+
+_DEEPEST = 16
+
+
+class LhotseSources:
+    def __init__(self, request: Request, tokenizer: Any, prompts: Prompts | None) -> None:
+        self._request = request
+        self._section = request.section
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._filters = LhotseFilters(request.section)
+        self._options: dict[str, Any] | None = None
+
+    def group(self, items: Any, inherited: dict[str, Any], depth: int, finite: bool, outermost: bool) -> Dataset:
+        """The section's keys steer the `outermost` Mix. A list of one source without a name is just that source."""
+        where = f"input_cfg of {self._section}"
+        if isinstance(items, str):
+            where = items
+            try:
+                items = OmegaConf.to_container(parse(where), resolve=True)
+            except OmegaConfBaseException as error:
+                raise self._section.error(
+                    f"{where} is not a readable list of sources: {' '.join(str(error).split())}"
+                ) from None
+        if (
+            not isinstance(items, list)
+            or not items
+            or not all(isinstance(item, dict) for item in items)
+            or depth > _DEEPEST
+        ):
+            raise self._section.error(f"{where} must be a list of sources, nested at most {_DEEPEST} deep.")
+        sections = [Section(OmegaConf.create(item), f"source {number} in {where}") for number, item in enumerate(items)]
+        given = [item.get("source_name") for item in sections]
+        is_named = any(name is not None for name in given)
+        named = mix_keys.checked_names(self._section, given, f"the source_name keys of {where}") if is_named else None
+        is_steered = outermost and self._request.wants_mix and sections[0].get("type") != "group"
+        is_alone = len(sections) == 1 and not (is_named or is_steered)
+        datasets = [
+            unless_empty(self._item, item, inherited, depth, finite, outermost and is_alone) for item in sections
+        ]
+        weights = [item.get("weight") for item in sections]
+        if None in weights and any(weight is not None for weight in weights):
+            raise self._section.error(f"in {where}, some sources have a weight and others none. Give all or none.")
+        temperatures = self._section.get("reweight_temperature", 1)
+        power = [*temperatures, *[1] * _DEEPEST][depth] if isinstance(temperatures, list) else temperatures
+        if is_alone and datasets[0]:
+            return datasets[0]
+        weights = [1 if weight is None else weight and weight**power for weight in weights]
+        return self.mix(datasets, weights, finite, named, outermost)
+
+    def mix(
+        self,
+        datasets: Sequence[Dataset | None],
+        weights: Sequence[Any],
+        finite: bool,
+        named: Sequence[str] | None,
+        outermost: bool,
+    ) -> Mix:
+        """Under `force_finite` NeMo reads each source once, whatever its weight, but never draws one of weight 0."""
+        request = self._request
+        if finite and request.training:
+            if outermost and request.steering:
+                raise self._section.error(
+                    f"force_finite reads each source once, which leaves {request.steering[0]} no say. Remove one."
+                )
+            is_on = [self._section.typed("weight", weight) != 0 for weight in weights]
+            if any(is_on):
+                drawn = [dataset if on else None for dataset, on in zip(datasets, is_on, strict=True)]
+                return request.mix(drawn, named=named)
+        return request.mix(datasets, weights, named=named, outermost=outermost, by=self._section.get("by", "samples"))
+
+    def dataset(self, manifests: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
+        make = partial(PromptedDataset, prompts=self._prompts) if self._prompts else LhotseStyleDataset
+        dataset = make(tars, manifests, **fields, **self._shared())
+        manifest, text_key = dataset.rows.manifest, fields.get("text_field", "text")
+        if text_key != "text" and text_key not in manifest.names:
+            raise self._section.error(f"no line of {manifest.name} has the text_field {text_key!r}.")
+        if "alt_text" in manifest.names:
+            warnings.warn(
+                f"{manifest.name} has alt_text, of which NeMo makes further samples. Here a line is one sample, so "
+                "give each of those texts a line of its own.",
+                stacklevel=1,
+            )
+        return self._filters.apply(dataset)
+
+    def _item(self, item: Section, inherited: dict[str, Any], depth: int, finite: bool, outermost: bool) -> Dataset:
+        kind = item.get("type")
+        if kind not in ("group", "nemo", "nemo_tarred"):
+            raise item.error(f"the type {kind!r} is not supported; use nemo_tarred, nemo or group.")
+        item.check(lhotse_keys.SOURCE_KEYS)
+        if item.get("shuffle", self._request.shuffle) != self._request.shuffle:
+            warnings.warn(f"In {item}, shuffle is ignored: an epoch is shuffled as a whole, or not.", stacklevel=1)
+        own_tags = item.get("tags", {})
+        tags = own_tags | inherited.get("tags", {})  # A group's tag beats its sources', as in NeMo.
+        if "lang" in own_tags and not self._prompts:  # It is a default for lines, so the nearest one wins.
+            tags["lang"] = own_tags["lang"]
+        fields = inherited | item.given(names("text_field lang_field")) | {"tags": tags}
+        if kind == "group":
+            return self.group(item.get("input_cfg"), fields, depth + 1, item.get("force_finite", finite), outermost)
+        if not item.get("manifest_filepath") or (kind == "nemo_tarred" and not item.get("tarred_audio_filepaths")):
+            raise item.error("it needs manifest_filepath, and as nemo_tarred also tarred_audio_filepaths.")
+        return self.dataset(item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields)
+
+    def _shared(self) -> dict[str, Any]:
+        if self._options is None:
+            request = self._request
+            parser: Any = None if self._tokenizer is None else parser_of(self._tokenizer)
+            if parser is None:
+                own = speech_sections.character_options(request)
+                parser = CharParser(
+                    own["labels"], own["parser"], own["unk_index"], own["blank_index"], own["normalize"]
+                )
+            self._options = (
+                request.dataset_options()
+                | self._section.given(names("channel_selector min_duration"))
+                | {
+                    "parser": parser,
+                    "sample_rate": speech_sections.sample_rate(request, 16000),
+                    "augmentor": lhotse_augmentor(self._section, request.storage),
+                    "shuffle_n": int(request.shuffle),
+                    "max_duration": self._filters.max_duration,
+                }
+            )
+        return self._options
