@@ -26,18 +26,29 @@ _TRIM_FLOOR = 1e-5
 _MOST_UPSAMPLING = 100
 
 
+class Averaged(tuple[int, ...]):
+    """The selector of the mean of some channels."""
+
+
 def read_clip(
     member: Member, offset: float, duration: float, rate: int, channels: Channels = "average", trim: bool = False
 ) -> Deferred | Array:
     """Return float32 samples at `rate`. Mono audio that needs no work stays deferred."""
-    samples, own_rate = decode(member, offset, duration)
+    samples = converted(*decode(member, offset, duration), rate, channels, member)
+    return trim_silence(realise(samples, np.float32)) if trim else samples
+
+
+def converted(
+    samples: Deferred | Array, own_rate: int, rate: int, channels: Channels, member: Member
+) -> Deferred | Array:
+    """A member's decoded samples with the chosen channels, at `rate`."""
     if len(samples.shape) > 1 or channels not in _ANY_MONO:
         samples = choose_channels(realise(samples, np.float32), channels, member)
     if own_rate != rate:
         if len(samples) * rate > (MAX_VALUES if rate <= _MOST_UPSAMPLING * own_rate else 1 << 20) * own_rate:
             raise DecodeError(f"{member} claims a rate of {own_rate} Hz, too low for its length. Replace the clip.")
         samples = resample(realise(samples, np.float32), own_rate, rate)
-    return trim_silence(realise(samples, np.float32)) if trim else samples
+    return samples
 
 
 def read_clips(
@@ -69,6 +80,15 @@ def as_channels(selector: object) -> Channels:
     return indices[0] if len(indices) == 1 else indices
 
 
+def among(tracks: Sequence[int], channels: Channels) -> Channels:
+    """The selector that does to a file what `channels` would do to a clip of just those channels of it."""
+    if isinstance(channels, str):
+        return Averaged(tracks) if len(tracks) > 1 else tracks[0]
+    if channels is not None and np.max(channels) >= len(tracks):
+        raise ValueError(f"the clip has {len(tracks)} channel(s), but channel_selector asks for {channels}")
+    return as_channels(tracks if channels is None else np.take(tracks, channels).tolist())
+
+
 def resample(samples: Array, source: float, target: float) -> Array:
     """soxr at high quality, to exactly ceil(n * target / source) frames."""
     frames = math.ceil(len(samples) * (target / source))
@@ -80,6 +100,10 @@ def resample(samples: Array, source: float, target: float) -> Array:
 
 def trim_silence(samples: Array) -> Array:
     """Cut the frames at both ends that are more than 60 dB under the loudest."""
+    return samples[loud_part(samples)]
+
+
+def loud_part(samples: Array) -> slice:
     count = len(samples)
     per_frame = _TRIM_FRAME // _TRIM_HOP
     frames = 1 + count // _TRIM_HOP
@@ -90,7 +114,7 @@ def trim_silence(samples: Array) -> Array:
     power = np.sum([energy[at : at + frames] for at in range(per_frame)], axis=0).max(axis=1) / _TRIM_FRAME
     power = np.maximum(power, _TRIM_FLOOR**2)
     loud = np.flatnonzero(power > power.max() * 10 ** (-_TRIM_DB / 10))
-    return samples[loud[0] * _TRIM_HOP : (loud[-1] + 1) * _TRIM_HOP] if len(loud) else samples
+    return slice(loud.item(0) * _TRIM_HOP, (loud.item(-1) + 1) * _TRIM_HOP) if len(loud) else slice(0, count)
 
 
 def choose_channels(samples: Array, channels: Channels, member: Member) -> Array:
@@ -108,4 +132,5 @@ def choose_channels(samples: Array, channels: Channels, member: Member) -> Array
         raise DecodeError(
             f"{member} has {frames.shape[1]} channel(s), but channel_selector asks for {channels}. Count them from 0."
         )
-    return np.ascontiguousarray(frames[:, channels])
+    chosen = np.ascontiguousarray(frames[:, channels])
+    return choose_channels(chosen, "average", member) if isinstance(channels, Averaged) else chosen

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +28,16 @@ def open_recording(member: Member) -> Recording:
     return other.open(member, head)
 
 
-def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[Deferred | Array, int]:
-    """Return samples, as [T] or [T, C], and their rate. An `offset` or `duration` of 0 or NaN is none."""
+def decode(
+    member: Member,
+    offset: float = 0.0,
+    duration: float = 0.0,
+    adjust: Callable[[int], tuple[float, float]] | None = None,
+) -> tuple[Deferred | Array, int]:
+    """Return samples, as [T] or [T, C], and their rate. An `offset` or `duration` of 0 or NaN is none.
+
+    `adjust` gives the exact offset and duration, where those depend on the clip's own rate.
+    """
     if member.crc is not None:
         if member.is_fetched and member.size <= _LONG and not offset > 0:
             # A deferred clip has its shape from its header, so a bad copy must be replaced before that is read.
@@ -38,6 +47,8 @@ def decode(member: Member, offset: float = 0.0, duration: float = 0.0) -> tuple[
     try:
         recording = open_recording(member)
         try:
+            if adjust is not None:
+                offset, duration = adjust(recording.rate)
             return _part(member, recording, offset, duration), recording.rate
         finally:
             recording.close()
@@ -54,8 +65,13 @@ class Probe(NamedTuple):
     @property
     def seconds(self) -> float:
         """Rounded up where it must be, so that a slice of this duration is the whole clip."""
-        seconds = self.frames / self.rate
-        return seconds if int(seconds * self.rate) == self.frames else math.nextafter(seconds, math.inf)
+        return as_seconds(self.frames, self.rate)
+
+
+def as_seconds(frames: int, rate: int) -> float:
+    """Seconds that give just these frames when they are truncated, as offsets and durations are."""
+    seconds = frames / rate
+    return seconds if int(seconds * rate) == frames else math.nextafter(seconds, math.inf)
 
 
 def peek_header(member: Member, head: bytes | None = None) -> Probe | None:

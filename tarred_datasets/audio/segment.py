@@ -1,16 +1,30 @@
 """The clip that an augmentor edits in place. It has what NeMo's own perturbations use of their segments."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tarred_datasets.engine.deferred import Array, realise
 
 
+class Move(NamedTuple):
+    """A change of timing, to be made to all that runs along a clip of so many `frames`.
+
+    `change` makes it to samples. What then lies at frame t is what lay at `start + step * t`.
+    """
+
+    change: Callable[[Array], Array]
+    frames: int
+    start: float
+    step: float
+
+
 class Segment:
     """Float32 samples, as [T] or [T, C]. A perturbation assigns to `_samples`.
 
-    Within a dataset, `rng` is the sample's keyed generator and `files` the reader's descriptors.
+    Within a dataset, `rng` is the sample's keyed generator and `files` the reader's descriptors. `moves` has the
+    changes of timing that our own perturbations have made.
     """
 
     def __init__(
@@ -26,6 +40,7 @@ class Segment:
         self.orig_sr = orig_sr or sample_rate
         self.rng = rng
         self.files = files
+        self.moves: list[Move] = []
 
     @property
     def samples(self) -> Array:
@@ -56,6 +71,23 @@ class Segment:
 
     def __deepcopy__(self, memo: object) -> "Segment":
         return Segment(self.samples, self.sample_rate, self.orig_sr, self.rng, self.files)
+
+    def move(self, change: Callable[[Array], Array], start: float = 0, step: float = 1) -> None:
+        """Change the timing, as `Move` describes it."""
+        self.moves.append(Move(change, len(self._samples), start, step))
+        self._samples = change(self._samples)
+
+    def keep(self, start: int, frames: int) -> None:
+        """Move to a part of the clip."""
+        self.move(lambda samples: samples[start : start + frames], start)
+
+    def extend(self, before: int, after: int, value: float = 0) -> None:
+        """Move to the clip with so many frames of one value around it."""
+
+        def padded(samples: Array) -> Array:
+            return np.pad(samples, [(before, after)] + [(0, 0)] * (samples.ndim - 1), constant_values=value)
+
+        self.move(padded, -before)
 
     def is_empty(self) -> bool:
         return not self._samples.any()

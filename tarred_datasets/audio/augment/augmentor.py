@@ -1,7 +1,7 @@
 """A chain of perturbations, and how one is made from a config."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -62,6 +62,16 @@ def is_built_in(augmentor: Any) -> bool:
     if perturb is AudioAugmentor.perturb:
         return all(is_built_in(perturbation) for _, perturbation in augmentor.perturbations)
     return perturb is Perturbation.perturb and type(augmentor).__module__.startswith(_PACKAGE)
+
+
+def perturbations_of(augmentor: Any) -> Iterator[tuple[str, Any]]:
+    """Each perturbation that may be applied, with its name in configs or else that of its class."""
+    if getattr(getattr(augmentor, "perturb", None), "__func__", None) is AudioAugmentor.perturb:
+        for chance, perturbation in augmentor.perturbations:
+            yield from perturbations_of(perturbation) if chance else ()
+    elif augmentor is not None:
+        names = (name for name, kind in _KINDS.items() if kind is type(augmentor))
+        yield next(names, type(augmentor).__name__), augmentor
 
 
 def longest_after(perturbation: Any, seconds: Floats) -> Floats:

@@ -21,10 +21,15 @@ class Drawing:
 
 
 class Perturbation(Drawing, ABC):
+    """One that changes the timing does so through `Segment.move`, so that other clips and labels can follow."""
+
+    adds_time = False
+    """Whether the result may have frames that are not from any part of the clip."""
+
     def perturb(self, segment: Any) -> None:
         """Edit a segment in place. It may be one of NeMo's."""
         own = Segment(realise(segment._samples, np.float32), segment.sample_rate, getattr(segment, "orig_sr", None))
-        own.files = getattr(segment, "files", None)
+        own.files, own.moves = getattr(segment, "files", None), getattr(segment, "moves", [])
         self._apply(own, self._generator(segment))
         segment._samples = realise(own._samples, np.float32)
 

@@ -1,5 +1,6 @@
 """Perturbations of a clip's level and extent."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from tarred_datasets import arguments
 from tarred_datasets.audio.augment.base import Perturbation, span
 from tarred_datasets.audio.segment import Segment
+from tarred_datasets.engine.deferred import Array
 
 
 class Gain(Perturbation):
@@ -31,6 +33,8 @@ class WhiteNoise(Perturbation):
 class Shift(Perturbation):
     """A positive shift is earlier. A clip that is shorter than the shift is left as it is."""
 
+    adds_time = True
+
     def __init__(self, min_shift_ms: float = -5, max_shift_ms: float = 5, rng: int | None = None) -> None:
         super().__init__(rng)
         self._shift = span("shift_ms", min_shift_ms, max_shift_ms)
@@ -38,12 +42,19 @@ class Shift(Perturbation):
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None:
         frames = int(rng.uniform(*self._shift) * segment.sample_rate // 1000)
         if 0 < abs(frames) < segment.num_samples:
-            segment._samples = np.roll(segment._samples, -frames, axis=0)
-            wrapped_around = slice(-frames, None) if frames > 0 else slice(-frames)
-            segment._samples[wrapped_around] = 0
+            segment.move(partial(_shifted, frames), frames)
+
+
+def _shifted(frames: int, samples: Array) -> Array:
+    rolled = np.roll(samples, -frames, axis=0)
+    wrapped_around = slice(-frames, None) if frames > 0 else slice(-frames)
+    rolled[wrapped_around] = 0
+    return rolled
 
 
 class Silence(Perturbation):
+    adds_time = True
+
     def __init__(
         self,
         min_start_silence_secs: float = 0,
@@ -62,9 +73,8 @@ class Silence(Perturbation):
         return length + self._start[1] + self._end[1]
 
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None:
-        ends = [int(rng.uniform(*seconds) * segment.sample_rate) for seconds in (self._start, self._end)]
-        widths = [ends] + [[0, 0]] * (segment._samples.ndim - 1)
-        segment._samples = np.pad(segment._samples, widths, constant_values=self._value)
+        before, after = (int(rng.uniform(*seconds) * segment.sample_rate) for seconds in (self._start, self._end))
+        segment.extend(before, after, self._value)
 
 
 class RandomSegment(Perturbation):
@@ -81,7 +91,7 @@ class RandomSegment(Perturbation):
     ) -> None:
         super().__init__(rng)
         self._seconds = arguments.positive("duration_sec", duration_sec)
-        self._pad = pad_to_duration
+        self._pad = self.adds_time = pad_to_duration
         self._least_db = min_rms_db
         self._retries = arguments.whole("max_trials", max_trials)
 
@@ -92,9 +102,11 @@ class RandomSegment(Perturbation):
         whole = segment._samples
         frames = max(int(self._seconds * segment.sample_rate), 1)
         if len(whole) <= frames:
-            segment.pad((frames - len(whole)) * self._pad)
+            segment.extend(0, (frames - len(whole)) * self._pad)
             return
         for _ in range(1 + self._retries):
-            segment._samples = whole[rng.integers(len(whole) - frames + 1) :][:frames]
-            if self._least_db is None or np.min(segment.rms_db) >= self._least_db:
+            start = int(rng.integers(len(whole) - frames + 1))
+            part = Segment(whole[start : start + frames], segment.sample_rate)
+            if self._least_db is None or np.min(part.rms_db) >= self._least_db:
                 break
+        segment.keep(start, frames)

@@ -32,7 +32,7 @@ class Truncate(RandomSegment):
         if self._place == "random":
             super()._apply(segment, rng)
         else:
-            segment._samples = segment._samples[:frames] if self._place == "start" else segment._samples[-frames:]
+            segment.keep(0 if self._place == "start" else max(segment.num_samples - frames, 0), frames)
 
 
 class Reverberation(Impulse):

@@ -48,7 +48,7 @@ class Speed(_Rates):
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None:
         source = self._sr or segment.sample_rate
         if (target := int(source * self._rate(rng))) != source:
-            segment._samples = resample(segment._samples, source, target)
+            segment.move(lambda samples: resample(samples, source, target), step=source / target)
 
 
 class TimeStretch(_Rates):
@@ -71,7 +71,7 @@ class TimeStretch(_Rates):
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None:
         if (rate := self._rate(rng)) != 1:
             hop = self._hop * (2 if rate < 1 else 1)
-            segment._samples = np.apply_along_axis(_stretch, 0, segment._samples, rate, hop)
+            segment.move(lambda samples: np.apply_along_axis(_stretch, 0, samples, rate, hop), step=rate)
 
 
 def _stretch(signal: Array, rate: float, hop: int) -> Array:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,27 @@ from tarred_datasets.formats import columns
 PATH_KEYS = ("audio_filename", "audio_filepath", "context")
 DURATION_KEYS = ("duration", "context_duration")
 
+CHANNEL_PATHS = "_channel_filepaths"
+"""Where a line's path is a list, with a file for each channel, this column has it. `audio_filepath` has the first."""
+
+TRACKS = "_channels"
+"""The channels of its file that a line's clip is made of, if not all."""
+
 _DEFAULTS = {"offset": math.nan, "shard_id": math.nan, "_skipme": False}
+
+
+class OwnKeys(NamedTuple):
+    """The keys by which a line gives a further clip a cut of its own, and its own `TRACKS`."""
+
+    offset: str
+    duration: str
+    tracks: str
+
+    @classmethod
+    def of(cls, key: str) -> "OwnKeys":
+        """For "target_filepath" or "target" they are `target_offset`, `target_duration` and `_target_channels`."""
+        stem = key.removesuffix("_filepath")
+        return cls(f"{stem}_offset", f"{stem}_duration", f"_{stem}{TRACKS}")
 
 
 def file_id(path: str) -> str:
@@ -98,13 +118,28 @@ def with_checked_columns(table: pa.Table, given: Mapping[str, Any], place: Calla
     return pa.table({name: table[name] for name in table.column_names} | dict(sorted(fixed.items())))
 
 
+def path_columns(table: pa.Table, place: Callable[[int], str]) -> dict[str, Any]:
+    """`audio_filepath`, and `CHANNEL_PATHS` if any line has several files."""
+    found = {"audio_filepath": paths_in(table, place)}
+    if "audio_filepath" in table.column_names and table["audio_filepath"].type != pa.large_string():
+        lists = [own if is_path_list(own) and len(own) > 1 else None for own in columns.values(table["audio_filepath"])]
+        if any(lists):
+            found[CHANNEL_PATHS] = columns.from_records([{CHANNEL_PATHS: own} for own in lists])[CHANNEL_PATHS]
+    return found
+
+
+def is_path_list(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def paths_in(table: pa.Table, place: Callable[[int], str]) -> pa.ChunkedArray:
     merged = pa.nulls(len(table), pa.large_string())
     for key in PATH_KEYS:
         if key in table.column_names and merged.null_count:
             column = table[key]
             if column.type != pa.large_string():
-                names = [str(name) if isinstance(name, str | int) else None for name in columns.values(column)]
+                firsts = (name[0] if is_path_list(name) else name for name in columns.values(column))
+                names = [str(name) if isinstance(name, str | int) else None for name in firsts]
                 column = pa.array(names, pa.large_string())
             merged = column if merged.null_count == len(table) else pc.coalesce(merged, column)
     if merged.null_count:

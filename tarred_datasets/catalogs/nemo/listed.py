@@ -1,18 +1,22 @@
 """Catalogs of speech whose rows are the lines of a manifest, and the rows that a dataset's filters keep of them."""
 
 import bisect
+import copy
 import hashlib
+import itertools
 import json
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.digest import DIGESTED, digest_lines
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, is_path_list
+from tarred_datasets.catalogs.nemo.layout import TAR_KEY
 from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.pages import Listing
 from tarred_datasets.catalogs.nemo.selection import Selection
@@ -21,14 +25,14 @@ from tarred_datasets.engine.lines import FILE_ID, Line, LineBatch
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
-from tarred_datasets.errors import NothingLeft
+from tarred_datasets.errors import ManifestError, NothingLeft
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
 from tarred_datasets.storage.blocks import BlockFile, Write
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import OpenFiles
-from tarred_datasets.storage.member import Span
+from tarred_datasets.storage.member import Member, Span
 from tarred_datasets.storage.member_columns import MemberColumns
 
 AUDIO = "audio"
@@ -37,8 +41,24 @@ AUDIO = "audio"
 logger = logging.getLogger("tarred_datasets")
 
 
+def channel_name(clip: str, channel: int) -> str:
+    """The name among a row's members of one file of a clip that has a file for each channel."""
+    return f"{clip}.{channel}"
+
+
+def files_of(members: Mapping[str, Member], clip: str) -> list[Member]:
+    """A clip's one member, or that of each of its channels. It is empty if the row has no such clip."""
+    if clip in members:
+        return [members[clip]]
+    names = (channel_name(clip, channel) for channel in itertools.count())
+    return [members[name] for name in itertools.takewhile(members.__contains__, names)]
+
+
 class ListedCatalog(Catalog):
     """Shard i has the manifest's pages from `firsts[i]` up to `stops[i]`."""
+
+    lines_name_clips = False
+    """Whether a line gives each further clip as a path, which `span_named` finds. Otherwise `members` has them all."""
 
     def __init__(self, manifest: PagedManifest, shard_of_group: Ints, shard_count: int) -> None:
         """A shard has at most one group. A group whose shard is negative has no rows."""
@@ -76,6 +96,10 @@ class ListedCatalog(Catalog):
     @abstractmethod
     def members(self, shard: int, row: int) -> Mapping[str, Span]: ...
 
+    def span_named(self, shard: int, line: Line, path: str) -> Span:
+        """The file or member that a path in one of the shard's lines means."""
+        raise NotImplementedError
+
     def rows(self, selection: Selection[Any]) -> "ListedRows":
         """The rows of a selection from `self.manifest`, which may be grouped otherwise than the one that was given."""
         return ListedRows(self, selection, {})
@@ -96,7 +120,10 @@ class ListedRows(Rows):
 
     catalog: ListedCatalog
     main_member = AUDIO
-    digested = (*DIGESTED, "audio_filename", "text_filepath", "shard_id")
+    digested = (*DIGESTED, "audio_filename", "text_filepath", "shard_id", TAR_KEY)
+
+    clip_keys: tuple[str, ...] = ()
+    """The keys of the further clips that a row's members are to include."""
 
     def __init__(self, catalog: ListedCatalog, selection: Selection[Any], filtered: Mapping[str, int]) -> None:
         super().__init__(catalog, catalog.starts)
@@ -117,6 +144,20 @@ class ListedRows(Rows):
                 "Loosen the filters, or check that any shards belong to this manifest."
             )
 
+    def with_manifest(self, manifest: PagedManifest) -> Self:
+        """These rows, from a manifest with the same pages and lines, and further columns."""
+        other = copy.copy(self)
+        other.catalog = copy.copy(self.catalog)
+        other.manifest = other.catalog.manifest = manifest
+        other._views = Recent(manifest.pages.remembered)
+        return other
+
+    def with_clips(self, keys: Iterable[str]) -> Self:
+        """These rows, with the further clips under those keys among their members."""
+        other = copy.copy(self)
+        other.clip_keys = tuple(keys)
+        return other
+
     def locate(self, row: int) -> tuple[int, int]:
         at = bisect.bisect_right(self._bounds, row) - 1
         _, first, kept, shard, before = self._views.get(at) or self._view(at)
@@ -127,13 +168,16 @@ class ListedRows(Rows):
         page, first, kept, _, _ = self._views.get(at) or self._view(at)
         return Line(page, kept[row - first])
 
-    def together(self, rows: list[int], files: OpenFiles) -> tuple[MemberColumns, LineBatch]:
-        """The main members and the lines of many rows."""
+    def together(self, rows: list[int], files: OpenFiles) -> tuple[MemberColumns, LineBatch] | None:
+        """The main members and the lines of many rows. None if one of them has a file for each channel."""
         bounds, known = self._bounds, self._views.get
         views = [known(at := bisect.bisect_right(bounds, row) - 1) or self._view(at) for row in rows]
         numbers = [view.kept[row - view.first] for view, row in zip(views, rows, strict=True)]
         if (members := self._known_members(views, numbers, files)) is None:
-            members = MemberColumns.of([self.member(row, files) for row in rows], files)
+            each, second_channel = [self.members(row, files) for row in rows], channel_name(AUDIO, 1)
+            if any(second_channel in own for own in each):
+                return None
+            members = MemberColumns.of(list(map(self.main, each)), files)
         return members, LineBatch([view.page for view in views], numbers)
 
     def _known_members(self, views: list[PageView], numbers: list[int], files: OpenFiles) -> MemberColumns | None:
@@ -141,7 +185,16 @@ class ListedRows(Rows):
         return None
 
     def spans(self, shard: int, number: int) -> Mapping[str, Span]:
-        return self.catalog.members(shard, number)  # Ours need no check.
+        catalog = self.catalog
+        spans = catalog.members(shard, number)  # Ours need no check.
+        if not (catalog.lines_name_clips and (self.clip_keys or CHANNEL_PATHS in self.manifest.names)):
+            return spans
+        line = catalog.line(shard, number)
+        paths = _paths_under(line, CHANNEL_PATHS, AUDIO)
+        named = {} if paths else dict(spans)
+        for key in self.clip_keys:
+            paths |= _paths_under(line, key, key)
+        return named | {name: catalog.span_named(shard, line, path) for name, path in paths.items()}
 
     def entry(self, row: int) -> int:
         return self.line(row).entry
@@ -238,3 +291,16 @@ class ListedRows(Rows):
         shard = catalog.shard_of_page.item(number)
         before = catalog.page_starts[number] - catalog.page_starts[catalog.firsts.item(shard)]
         return self._views.remember(at, PageView(page, first, kept, shard, before))
+
+
+def _paths_under(line: Line, key: str, clip: str) -> dict[str, str]:
+    """The paths of a clip by their names as members."""
+    if (value := line.get(key)) is None:
+        return {}
+    if isinstance(value, str):
+        return {clip: value}
+    if not is_path_list(value):
+        raise ManifestError(
+            f"{line.place} has {value!r:.100} under {key!r}. Give a clip's path, or a list with one for each channel."
+        )
+    return {channel_name(clip, channel): path for channel, path in enumerate(value)}

@@ -4,6 +4,7 @@ import numpy as np
 
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.engine.lines import Line
 from tarred_datasets.errors import ShardError
 from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Span
@@ -11,6 +12,8 @@ from tarred_datasets.storage.member import Span
 
 class LooseFiles(ListedCatalog):
     """They have no locality to keep, so they are one shard."""
+
+    lines_name_clips = True
 
     def __init__(self, manifest: PagedManifest) -> None:
         if len(manifest.pages.group_ids) > 1:
@@ -21,11 +24,13 @@ class LooseFiles(ListedCatalog):
         return [None]
 
     def members(self, shard: int, row: int) -> dict[str, Span]:
-        path = self.manifest.beside(row, self.line(shard, row)["audio_filepath"])
+        line = self.line(shard, row)
+        return {AUDIO: self.span_named(shard, line, line["audio_filepath"])}
+
+    def span_named(self, shard: int, line: Line, path: str) -> Span:
+        path = line.lines.beside(line.number, path)
         try:
             file = describe(path)
         except OSError as error:
-            raise ShardError(
-                f"{self.manifest.place(row)}: {path!r} cannot be opened: {error.strerror}. Check the path."
-            ) from None
-        return {AUDIO: Span(file, 0, file.size)}
+            raise ShardError(f"{line.place}: {path!r} cannot be opened: {error.strerror}. Check the path.") from None
+        return Span(file, 0, file.size)

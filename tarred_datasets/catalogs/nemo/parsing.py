@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
-from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, paths_in, with_checked_columns
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, path_columns, with_checked_columns
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest, home_of, place_in
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
@@ -75,7 +75,7 @@ def _checked(files: Sequence[File], parse_func: ParseFunc | None, scratch: Path 
         if not len(table):
             continue
         own_place = partial(place, numbers)
-        table = with_checked_columns(table, {"audio_filepath": paths_in(table, own_place)}, own_place)
+        table = with_checked_columns(table, path_columns(table, own_place), own_place)
         for number in sorted(set(numbers[np.isnan(table["duration"].to_numpy())].tolist()) - looked_through):
             _require_durations(files[number], parse_func)
             looked_through.add(number)

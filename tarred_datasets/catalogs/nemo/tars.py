@@ -5,17 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tarred_datasets.catalogs.nemo.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, Layout, shards_by_id
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, PATH_KEYS, is_path_list
+from tarred_datasets.catalogs.nemo.layout import ABSENT, AMBIGUOUS, NOT_GIVEN, TAR_KEY, Layout, shards_by_id
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, PageView
-from tarred_datasets.catalogs.nemo.matching import Mismatch, match_with_links
+from tarred_datasets.catalogs.nemo.matching import Matcher, Mismatch, is_audio, match_with_links
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.stored_catalog import describe_tars
+from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.shard_lists import ShardList, row_picks
-from tarred_datasets.formats.tar_index import index_of, indexes_of
+from tarred_datasets.formats.tar_index import Index, index_of, indexes_of
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles
@@ -23,6 +25,7 @@ from tarred_datasets.storage.member import Span
 from tarred_datasets.storage.member_columns import NO_CRC, MemberColumns
 
 _REMEMBERED_SHARDS = 1024  # At 24 bytes a line, that is 48 MB for shards of 2,000.
+_REMEMBERED_INDEXES = 256  # They hold every name, and are kept only for lines with several clips.
 _SPAN = struct.Struct("3q")  # The start, the size, and the CRC-32 or `NO_CRC`.
 
 
@@ -42,11 +45,14 @@ class ManifestTars(ListedCatalog):
     With `strict`, any damage to a tar fails all of its rows; without, only the rows that it took away.
     """
 
+    lines_name_clips = True
+
     def __init__(self, manifest: PagedManifest, shard_list: ShardList, storage: Storage, strict: bool) -> None:
         self.tars, self._picks = shard_list
         self._storage = storage
         self._strict = strict
         self._joined: Recent[int, _Joined] = Recent(_REMEMBERED_SHARDS)
+        self._indexes: Recent[int, tuple[Index, Matcher]] = Recent(_REMEMBERED_INDEXES)
 
         manifest, shard, self._by_name = _grouped_by_tar(manifest, self.tars, storage)
         super().__init__(manifest, np.where(shard == ABSENT, len(self.tars), shard), len(self.tars) + 1)
@@ -71,6 +77,34 @@ class ManifestTars(ListedCatalog):
         start, size, crc = _SPAN.unpack_from(spans, _SPAN.size * row)
         return {AUDIO: Span(file, start, size, name, None if crc == NO_CRC else crc)}
 
+    def span_named(self, shard: int, line: Line, path: str) -> Span:
+        index, matcher = self._indexes.get(shard) or self._index(shard)
+        found, main = matcher.candidates(path), line["audio_filepath"]
+        # Paths match by file ID too, but "clean/a.wav" must not get the member of the line's own "noisy/a.wav".
+        if len(found) == 1 and (path in (index.names[found[0]], main) or found != matcher.candidates(main)):
+            return index.span(found[0])
+        if index.damage:
+            raise ShardError(f"{path!r} is lost: {index.damage}")
+        raise ShardError(
+            f"{line.place} lists {path!r}, and {self.tars[shard].location} holds "
+            f"{'several such members' if len(found) > 1 else 'no such member'}. Each clip of a line must lie in the "
+            "line's tar, under a name of its own: pack the data again."
+        )
+
+    def clip_keys_in(self, shard: int, line: Line) -> list[str]:
+        """The line's keys for further clips: those whose value names audio in the line's tar, or lists such names."""
+        index, matcher = self._indexes.get(shard) or self._index(shard)
+
+        def is_member(path: object) -> bool:
+            return (
+                isinstance(path, str)
+                and is_audio(path)
+                and path in map(index.names.__getitem__, matcher.candidates(path))
+            )
+
+        values = {key: line.get(key) for key in line if key not in (*PATH_KEYS[:2], CHANNEL_PATHS, FILE_ID)}
+        return [key for key, value in values.items() if all(map(is_member, value if is_path_list(value) else [value]))]
+
     def rows(self, selection: Selection[Any]) -> ListedRows:
         """What is already known to be wrong with a selected line is raised now."""
         counts = selection.kept.tally.rows
@@ -88,6 +122,10 @@ class ManifestTars(ListedCatalog):
                     raise ShardError(index.damage)
             rows.members(first_absent, OpenFiles())
         return rows
+
+    def _index(self, shard: int) -> tuple[Index, Matcher]:
+        index = index_of(self.tars[shard], self._storage).with_links()
+        return self._indexes.remember(shard, (index, Matcher(index.names)))
 
     def _join(self, shard: int) -> _Joined:
         index, paths = index_of(self.tars[shard], self._storage), self._values(shard, "audio_filepath")
@@ -111,7 +149,7 @@ def _grouped_by_tar(manifest: PagedManifest, tars: list[File], storage: Storage)
     """The manifest with a group for each tar, each group's tar or code of `Layout`, and whether names had to tell."""
     pages, shard = manifest.pages, None
     assert isinstance(pages, StoredPages)
-    if not pages.facts.get("regrouped"):
+    if not pages.facts.get("regrouped") and TAR_KEY not in manifest.names:
         bounds = np.searchsorted(pages.facts["group_files"], np.arange(len(manifest.files) + 1)).tolist()
         shard = shards_by_id(pages.group_ids, bounds, manifest.files, tars)
         if shard is not None and np.bincount(shard[shard >= 0]).max(initial=0) <= 1:
@@ -126,6 +164,8 @@ class _TarRows(ListedRows):
 
     def _known_members(self, views: list[PageView], numbers: list[int], files: OpenFiles) -> MemberColumns | None:
         """Straight from the join, if all their shards are known and wholly sound."""
+        if CHANNEL_PATHS in self.manifest.names:
+            return None
         places, spans, known = [], [], self.catalog._joined
         for view, number in zip(views, numbers, strict=True):
             joined = known.get(view.shard)

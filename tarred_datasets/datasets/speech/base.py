@@ -11,10 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.audio.augment.augmentor import is_built_in, longest_after
-from tarred_datasets.audio.clips import Channels, as_channels, read_clip, read_clips
+from tarred_datasets.audio.clips import Channels, among, as_channels, read_clip, read_clips, trim_silence
 from tarred_datasets.audio.decode import probe
+from tarred_datasets.audio.parts import read_files
 from tarred_datasets.audio.segment import Segment
-from tarred_datasets.catalogs.nemo.listed import ListedCatalog, ListedRows
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS
+from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, files_of
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.speech.augmentors import augmentor_in
@@ -26,7 +28,7 @@ from tarred_datasets.engine.deferred import Array, Deferred, Stack, realise
 from tarred_datasets.engine.lines import FILE_ID, Line, LineBatch
 from tarred_datasets.engine.reading.reader import DATA_FAULTS
 from tarred_datasets.engine.traits import Together, Traits
-from tarred_datasets.errors import DecodeError, ManifestError, TarredError
+from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, TarredError
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
@@ -78,6 +80,9 @@ class SpeechDataset(TarredDataset):
 
     def load(self, row: int, member: Member, context: Context) -> Any:
         line = self.rows.line(row)
+        return self._loaded(row, line, member, context)
+
+    def _loaded(self, row: int, line: Line, member: Member, context: Context) -> Any:
         return self._sample(row, line, self._clip(line, member, context), context.source, context.warn_once)
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> Any:
@@ -87,10 +92,16 @@ class SpeechDataset(TarredDataset):
     def _load_together(self, together: Together) -> Sequence[Any] | None:
         """Only where no step needs a sample's context."""
         plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
-        if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
+        if (
+            not plain
+            or TRACKS in self.rows.manifest.names
+            or getattr(self.load, "__func__", None) is not SpeechDataset.load
+        ):
             return None
         rows, _, files, source, warn = together
-        manifest, (members, lines) = self.rows.manifest, self.rows.together(rows, files)
+        if (found := self.rows.together(rows, files)) is None:
+            return None
+        manifest, (members, lines) = self.rows.manifest, found
         offsets = lines.values("offset") if "offset" in manifest.names else [math.nan] * len(rows)
         durations = [0.0] * len(rows) if manifest.whole_clips else lines.values("duration")
         clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
@@ -103,7 +114,7 @@ class SpeechDataset(TarredDataset):
 
     def _traits(self, batch_format: str, **others: Any) -> Traits:
         rate = self.featurizer.sample_rate
-        return Traits(batch_format, sample_rate=rate, load_together=SpeechDataset._load_together, **others)
+        return Traits(batch_format, sample_rate=rate, load_together=type(self)._load_together, **others)
 
     def _featurizer(self, sample_rate: int, int_values: bool, augmentor: Any) -> WaveformFeaturizer:
         return WaveformFeaturizer(sample_rate, int_values, augmentor_in(self._storage, augmentor))
@@ -124,7 +135,7 @@ class SpeechDataset(TarredDataset):
 
     def _clip_columns(self) -> tuple[str, ...]:
         """The columns that say which audio a row has."""
-        named = (FILE_ID, "duration", "offset", "orig_sample_rate")
+        named = (FILE_ID, "duration", "offset", "orig_sample_rate", CHANNEL_PATHS, TRACKS)
         return (*named, self._channel_key) if self._channel_key else named
 
     def _seconds(self) -> Floats:
@@ -148,13 +159,20 @@ class SpeechDataset(TarredDataset):
 
     def _clip(self, line: Line, member: Member, context: Context) -> Deferred | Array:
         offset, duration = line.get("offset") or 0, 0 if self.rows.manifest.whole_clips else line.get("duration") or 0
+        files = files_of(context.members, AUDIO) if len(context.members) > 1 else []
         if not self._decodes_itself():
+            if len(files) > 1 or TRACKS in line:
+                raise ConfigError(f"The clip of {line.place} is not one file's channels. Use WaveformFeaturizer.")
             return self._process(member, offset, duration, context)
-        channels = self._channels_of(line) if self._channel_key else self._channels
-        clip = read_clip(member, offset, duration, self.featurizer.sample_rate, channels, self.trim)
-        return self._augmented(clip, line, member, context) if self._changes_clips() else clip
+        rate, channels = self.featurizer.sample_rate, self._channels_of(line)
+        if len(files) > 1:
+            clip = read_files(files, int(offset * rate), int(duration * rate), rate, channels)
+            clip = trim_silence(realise(clip, np.float32)) if self.trim else clip
+        else:
+            clip = read_clip(member, offset, duration, rate, channels, self.trim)
+        return self._augmented(clip, line, member, context).result() if self._changes_clips() else clip
 
-    def _augmented(self, clip: Deferred | Array, line: Line, member: Member, context: Context) -> Array:
+    def _augmented(self, clip: Deferred | Array, line: Line, member: Member, context: Context) -> Segment:
         featurizer = self.featurizer
         rate, orig_sr = featurizer.sample_rate, line.get("orig_sample_rate")
         segment = Segment(realise(clip, np.float32), rate, orig_sr, context.rng, member.files)
@@ -166,7 +184,7 @@ class SpeechDataset(TarredDataset):
         elif featurizer.augmentor is not None:
             with context.seeded():
                 featurizer.augmentor.perturb(segment)
-        return segment.result()
+        return segment
 
     def _process(self, member: Member, offset: float, duration: float, context: Context) -> Array:
         """Hand the encoded file to a featurizer that is not ours."""
@@ -182,8 +200,20 @@ class SpeechDataset(TarredDataset):
             raise DecodeError(f"{member} has no frames. Replace the clip, or correct its line.")
         return realise(clip, np.float32)
 
-    def _channels_of(self, line: Line) -> Channels:
-        selector = line.get(str(self._channel_key))
+    def _channels_of(self, line: Line, tracks_key: str = TRACKS) -> Channels:
+        """What to take of the clip's file. A further clip of one channel is left as it is."""
+        channels = self._selector_of(line)
+        if not (tracks := line.get(tracks_key)):
+            return channels
+        try:
+            return among(tracks, None if tracks_key != TRACKS and len(tracks) == 1 else channels)
+        except (TypeError, ValueError) as error:
+            raise ManifestError(f"{line.place}, {tracks_key!r}: {error}.") from None
+
+    def _selector_of(self, line: Line) -> Channels:
+        if not self._channel_key:
+            return self._channels
+        selector = line.get(self._channel_key)
         try:
             return as_channels("average" if selector is None else selector)
         except ValueError as error:
