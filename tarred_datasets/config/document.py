@@ -102,11 +102,11 @@ class Document:
         raise ValueError(f"config must be a path, a dict or an OmegaConf object, got {type(config).__name__}")
 
     def _advice(self, missing: str) -> str:
+        if not missing.endswith("_ds") or any(key.endswith("_ds") for key in self.model.keys):
+            return arguments.nearest(missing, self.model.keys)
         if "defaults" in self._top.keys:
             return "Its defaults list is not composed here. Compose it with Hydra, and pass the result."
-        if not any(key.endswith("_ds") for key in self.model.keys) and missing.endswith("_ds"):
-            return "It has no data sections at all, like a config for inference. Pass the config for training."
-        return arguments.nearest(missing, self.model.keys)
+        return "Its model has no data sections, like a config for inference. Pass the config for training."
 
     def _is_section(self) -> bool:
         keys = self._top.keys

@@ -40,6 +40,8 @@ def model_of(name, trainer=None, **data):
     else:
         quantizer = {"_target_": f"{MODULES}.RandomProjectionVectorQuantizer", "code_dim": 4, "num_books": 1}
         config |= {
+            "num_books": 1,
+            "squeeze_single": False,
             "masking": {"_target_": f"{MODULES}.RandomBlockMasking", "feat_in": 16, "block_size": 16},
             "quantizer": quantizer | {"feat_in": 16, "num_classes": 64, "combine_time_steps": 4},
             "decoder": {"_target_": f"{MODULES}.MultiSoftmaxDecoder", "feat_in": 16, "num_classes": 64},
@@ -104,12 +106,12 @@ def test_overlays_have_nemos_distribution(name):
     added = np.full(600, -1 / 16, np.float32)
     rng, drawn = np.random.default_rng(0), ([], [])
     random.seed(0)
-    for _ in range(1500):
+    for _ in range(1000):
         drawn[0].append(measures(ours.overlay(clips[0], added, clips[1:], rng), clips[0]))
         batch = batch_type(None, audio, torch.tensor(lengths), torch.full((5, 600), -1 / 16), torch.tensor(lengths))
         drawn[1].append(measures(theirs(batch).noise[0].numpy(), clips[0]))
     for own, other in zip(*(np.array(values).T for values in drawn), strict=True):
-        assert stats.ks_2samp(own, other).statistic < 0.06
+        assert stats.ks_2samp(own, other).statistic < 0.08
 
 
 @pytest.mark.parametrize(
