@@ -121,3 +121,10 @@ def test_the_short_way_for_plain_text_gives_the_whole_parsers_ids(name, labels, 
     rng = random.Random(0)
     for text in ["".join(rng.choices("aabbcC  'd.", k=rng.randrange(7))) for _ in range(300)]:
         assert quick(text) == whole(text), text
+
+
+def test_a_manifest_without_transcripts_is_read_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"No line of .* has a transcript under 'text'.*keys are .*wrd") as caught:
+        dataset = one_shard(tmp_path, {"a.wav": encode(noise(80))}, [{"audio_filepath": "a.wav", "wrd": "amber"}])
+    assert caught[0].filename.endswith("helpers.py")
+    assert dataset[0][2].tolist() == []

@@ -89,6 +89,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
             index_by_file_id=True,
         )
         self._read_from(catalog, self.collection, featurizer, trim)
+        self._warn_if_untranscribed()
         self.manifest_processor = ManifestProcessor(self.collection, parser)
         self.bos_id, self.eos_id, self.pad_id = bos_id, eos_id, pad_id
         self.return_sample_id = return_sample_id
@@ -100,6 +101,16 @@ class _TarredAudioToTextDataset(SpeechDataset):
             columns=(*self._clip_columns(), *self._transcripts.columns_for(parser)),
         )
         self._vanishing: str | None = None
+
+    def _warn_if_untranscribed(self) -> None:
+        """It is no error, since such a manifest is what a model is given to transcribe."""
+        manifest = self.rows.manifest
+        if manifest.names.keys().isdisjoint([*self._transcripts.text_columns, "token_labels"]):
+            warnings.warn(
+                f"No line of {manifest.name} has a transcript under {self._transcripts.text_field!r}, so no sample has "
+                f"tokens. Its keys are {', '.join(manifest.names)}. If one holds the text, rename it.",
+                stacklevel=4,
+            )
 
     def get_manifest_sample(self, sample_id: int) -> AudioText:
         """The manifest entry behind an ID from `return_sample_id`."""
