@@ -108,11 +108,10 @@ def test_what_whisper_cannot_be_told_is_refused(tmp_path, whisper, line, message
         list(td.Loader(with_lines(tmp_path, {}, line).dicts(tokenizer=whisper), batch_tokens=100))
 
 
-def test_an_english_whisper_gets_no_language_and_no_task(tmp_path, whisper):
-    english = copy.deepcopy(whisper)
-    english.eos_token = whisper.convert_ids_to_tokens(50256)  # Its vocabulary is one shorter.
+def test_an_english_whisper_gets_no_language_and_no_task(tmp_path):
+    english = load("openai/whisper-tiny.en")
     dataset = with_lines(tmp_path, {"lang": "en"}, {"lang": "fr"}).dicts(tokenizer=english)
-    assert whisper.decode(dataset[0]["tokens"][:-1]) == "<|startoftranscript|><|notimestamps|>amber"
+    assert dataset[0]["tokens"].tolist() == english.encode("amber")
     with pytest.raises(td.ManifestError, match="only transcribes English, and is asked to transcribe 'fr'"):
         dataset[1]
 
