@@ -127,6 +127,7 @@ class Loader:
         self._workers: Workers | None = None
         self._pool = Pool(shared=False)
         self._skipped: list[Skipped] = []
+        self._lost: list[int] = []
         self._substituted = 0
         self._waiting = Stopwatch()
         self._pass: _Iteration | None = None
@@ -330,6 +331,7 @@ class Loader:
     def _admit(self, report: Report, errors: list[int]) -> None:
         self.dataset._progress.warn_once(report.notices)
         self._skipped += report.skipped
+        self._lost = report.lost  # Of the latest batch alone.
         self._substituted += report.substituted
         self._sources.admit(report, errors)
 

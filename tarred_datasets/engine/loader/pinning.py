@@ -1,6 +1,7 @@
 """Copies batches into page-locked memory, from which a GPU can fetch them while it computes."""
 
 import copy
+import dataclasses
 from collections.abc import Generator, Iterator, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -55,4 +56,9 @@ def _pin(value: Any) -> Any:
         return mapping
     if isinstance(value, tuple | list):
         return getattr(value, "_make", type(value))(map(_pin, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, _pin(getattr(value, field.name)))  # It may be frozen.
+        return record
     return value

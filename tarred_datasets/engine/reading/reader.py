@@ -93,6 +93,7 @@ class Reader:
                     raise
                 kind = next(kind.__name__ for kind in DATA_FAULTS if isinstance(error, kind))
                 report.skipped.append(Skipped(self._sources.file_id(draw), str(error), kind, number))
+                report.lost.append(draw)
         if substitute and not samples:
             samples.append(self._substitute(task, report))
         return samples, report

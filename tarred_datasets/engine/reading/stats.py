@@ -26,6 +26,7 @@ class Report:
 
     draws: int = 1
     skipped: list[Skipped] = field(default_factory=list)
+    lost: list[int] = field(default_factory=list)  # The draws of `skipped`.
     substituted: int = 0
     notices: dict[str, str] = field(default_factory=dict)
 

@@ -1,0 +1,96 @@
+"""From a Loader's batch to the arguments of a model."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from tarred_datasets.engine.collation.dicts import lengths_name
+from tarred_datasets.errors import ConfigError
+
+IGNORED = -100
+"""The label that losses pass over, and the padding of predictions."""
+
+_AUDIO_INPUTS = ("input_features", "input_values")
+# Models take these through **kwargs, so no signature names them.
+_UNNAMED = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "shift_labels")
+
+
+def bare_model(trainer: Any) -> Any:
+    """The model without any wrapper for distribution, compilation or adapters."""
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+class ModelInputs:
+    """Renames what the model knows by another name, and drops what it does not take."""
+
+    def __init__(self, trainer: Any) -> None:
+        model = bare_model(trainer)
+        parameters = inspect.signature(model.forward).parameters
+        self._convert = trainer.tarred.inputs
+        self._config = getattr(model, "config", None)
+        self._keeps_unused = not trainer.args.remove_unused_columns
+        self._taken = {*parameters, *trainer.label_names}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            self._taken.update(_UNNAMED)
+        if trainer.compute_loss_func is not None:
+            self._taken.add("labels")
+
+    def __call__(self, batch: Any) -> dict[str, Any]:
+        if self._convert is not None:
+            batch = self._convert(batch)
+        if not isinstance(batch, Mapping):
+            raise ConfigError(
+                f"The Trainer needs each batch as a dict, got a {type(batch).__name__}. Use td.AudioDataset or "
+                "td.TokenDataset, or give attach_to_trainer inputs=, a function from a batch to a dict."
+            )
+        inputs = dict(batch)
+        self._rename_audio(inputs)
+        self._rename_tokens(inputs)
+        if self._keeps_unused:
+            unwanted = {"key", "text", *map(lengths_name, batch)} - self._taken
+        else:
+            unwanted = inputs.keys() - self._taken
+        if unwanted >= inputs.keys():
+            raise ConfigError(
+                f"The model takes none of the batch's {list(batch)}. Give attach_to_trainer inputs=, a function from "
+                "a batch to the model's arguments."
+            )
+        return {name: value for name, value in inputs.items() if name not in unwanted}
+
+    def _rename_audio(self, inputs: dict[str, Any]) -> None:
+        name = next((name for name in _AUDIO_INPUTS if name in self._taken), None)
+        if name is None or name in inputs or "audio" not in inputs or "audio" in self._taken:
+            return
+        audio = inputs[name] = inputs.pop("audio")
+        if name == "input_features" and audio.ndim == 2:
+            raise ConfigError(
+                "The model takes input_features, but the batch has waveforms. Give attach_to_trainer features=, such "
+                "as td.WhisperLogMel()."
+            )
+        lengths = inputs.get(lengths_name("audio"))
+        # Beside input_ids the mask is that of the text, and wav2vec2 with group norm was trained without one.
+        wants_mask = "input_ids" not in inputs and getattr(self._config, "feat_extract_norm", None) != "group"
+        if lengths is not None and wants_mask and "attention_mask" in self._taken:
+            has_time_last = audio.shape[1] == getattr(self._config, "num_mel_bins", None)
+            inputs.setdefault("attention_mask", _within(lengths, audio.shape[-1 if has_time_last else 1]).long())
+
+    def _rename_tokens(self, inputs: dict[str, Any]) -> None:
+        if "labels" in inputs or "labels" not in self._taken or "tokens" in self._taken:
+            return
+        if "tokens" not in inputs or lengths_name("tokens") not in inputs:
+            return
+        tokens = inputs.pop("tokens")
+        # By length and not by ID, since Whisper pads with its end token, which it has to learn.
+        labels = tokens.masked_fill(~_within(inputs[lengths_name("tokens")], tokens.shape[1]), IGNORED)
+        start = getattr(self._config, "decoder_start_token_id", None)
+        is_prepended = start is not None and getattr(self._config, "is_encoder_decoder", False)
+        if is_prepended and labels.shape[1] > 1 and bool((labels[:, 0] == start).all()):
+            labels = labels[:, 1:].contiguous()  # The model puts it in front again.
+        inputs["labels"] = labels
+
+
+def _within(lengths: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.arange(width) < lengths[:, None]
