@@ -66,6 +66,7 @@ if TYPE_CHECKING:
     from tarred_datasets.text.huggingface import HuggingFaceTokenizer as HuggingFaceTokenizer
     from tarred_datasets.text.tokenizers import AggregateTokenizer as AggregateTokenizer
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer as SentencePieceTokenizer
+    from tarred_datasets.trainers.hugging_face.attach import attach_to_trainer as attach_to_trainer
     from tarred_datasets.trainers.lightning import DataModule as DataModule
     from tarred_datasets.trainers.lightning import ResumeCallback as ResumeCallback
     from tarred_datasets.trainers.nemo import attach_to_nemo as attach_to_nemo
@@ -111,6 +112,7 @@ _MODULES = {
     "packing.download": ["download"],
     "text.huggingface": ["HuggingFaceTokenizer"],
     "text.tokenizers": ["AggregateTokenizer", "SentencePieceTokenizer"],
+    "trainers.hugging_face.attach": ["attach_to_trainer"],
     "trainers.lightning": ["DataModule", "ResumeCallback"],
     "trainers.nemo": ["attach_to_nemo"],
 }
