@@ -22,7 +22,7 @@ def table_records(
 ) -> Iterator[tuple[int, Record]]:
     """Each row's line and its filled cells.
 
-    The header is the first row that has one of `path_columns`, or else a column with one of the `endings`.
+    The header is the first row that has one of `path_columns`, or among others a column with one of the `endings`.
     """
     head = list(itertools.islice(universal_lines(file), _TITLE_ROWS))
     start, delimiter = _find_header(head, {name.casefold() for name in path_columns}, endings, file)
@@ -59,17 +59,12 @@ def with_decimal_points(record: Record) -> Record:
 
 
 def _find_header(lines: list[str], wanted: set[str], endings: tuple[str, ...], file: File) -> tuple[int, str]:
-    by_ending = []
     for start, line in enumerate(lines[:_TITLE_ROWS]):
         counts = {delimiter: line.count(delimiter) for delimiter in "\t;|,"}
         delimiter = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
         names = {name.strip().strip('"').strip().casefold() for name in line.split(delimiter)}
-        if wanted & names:
+        if wanted & names or (len(names - {""}) > 1 and any(name.endswith(endings) for name in names)):
             return start, delimiter
-        if any(name.endswith(endings) for name in names):
-            by_ending.append((start, delimiter))
-    if by_ending:
-        return by_ending[0]
     raise ManifestError(
         f"{file.location} has no header with a column for the audio, such as 'path'; its first line is "
         f"{''.join(lines[:1])!r:.200}. Add a header, or rename that column to audio_filepath."

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tarred_datasets.catalogs.nemo.fields import number_in
+from tarred_datasets.catalogs.nemo.fields import OwnKeys, number_in
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member
@@ -50,12 +50,12 @@ class FurtherClip(NamedTuple):
 
     @property
     def role(self) -> str:
-        """The start of the keys that describe it: `target` for `target_filepath`."""
+        """The start of its member's name, and of the keys that describe it: `target` for `target_filepath`."""
         return self.key.removesuffix("_filepath")
 
     def own_cut(self, record: Record) -> tuple[float, float] | None:
         """Its offset and duration, or None if it is cut as the main clip is."""
-        keys = f"{self.role}_offset", f"{self.role}_duration"
+        keys = OwnKeys.of(self.key)[:2]
         if self.key == MAIN or all(record.get(key) is None for key in keys):
             return None
         return seconds_in(record, keys[:1]), seconds_in(record, keys[1:])

@@ -1,11 +1,14 @@
-"""What corpora call NeMo's keys, and which columns may hold further clips."""
+"""What corpora call NeMo's keys, which columns may hold further clips, and values as a manifest can hold them."""
 
+import json
+import os
 import re
 from typing import Any
 
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
 from tarred_datasets.catalogs.nemo.matching import is_audio
+from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing.clips import MAIN
 from tarred_datasets.text.transcripts import Transcripts
@@ -61,3 +64,15 @@ def audio_paths(value: Any) -> list[tuple[int | None, str]]:
 
 def _is_audio_path(value: Any) -> bool:
     return isinstance(value, str) and "." in value and is_audio(value.rstrip())
+
+
+def as_json(key: object, value: Any) -> Any:
+    def convert(item: Any) -> Any:
+        if isinstance(item, bytes):
+            return item.decode()
+        return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
+
+    try:
+        return json.loads(json.dumps(value, default=convert), parse_constant=lambda _: None)  # JSON has no NaN.
+    except (TypeError, ValueError):
+        raise ManifestError(f"its column {key!r} holds a {type(value).__name__}, which is not JSON. Drop it.") from None

@@ -2,16 +2,18 @@
 
 import contextlib
 import functools
+import os
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tarred_datasets.audio.decode import Probe, probe
-from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, TRACKS, OwnKeys, first_of, is_set
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing import columns, segments
+from tarred_datasets.packing.channels import only_channels
 from tarred_datasets.packing.clip_table import ClipTable
 from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, FurtherClip, listing, seconds_in
 from tarred_datasets.packing.conversion import Conversion
@@ -43,6 +45,7 @@ class Gathered:
 
     def __post_init__(self) -> None:
         self.probe = functools.lru_cache(_REMEMBERED_RECORDINGS)(_probe)
+        self._chosen: dict[tuple[ClipBytes, tuple[int, ...]], Found] = {}
         self._packed_keys: set[str] = set()
         self._doubts: dict[str, tuple[str, int]] = {}
         # Paths that name no file. They are faults only if their column turns out to hold clips.
@@ -53,6 +56,10 @@ class Gathered:
             return dict(zip(map(str, record), record.values(), strict=True))
         self.keys.update(map(str, record))
         kept = {str(key): value for key, value in record.items() if key not in self.drop and key not in self.rename}
+        for old, new in self.rename.items():
+            if isinstance(record.get(old), str | list) and new not in columns.ALIASES:  # A clip takes its cut along.
+                pairs = zip(OwnKeys.of(old), OwnKeys.of(new), strict=True)
+                kept |= {theirs: kept.pop(ours) for ours, theirs in pairs if ours in kept}
         return kept | {new: record[old] for old, new in self.rename.items() if old in record}
 
     @contextlib.contextmanager
@@ -60,7 +67,7 @@ class Gathered:
         """What goes wrong inside is that line's fault, and the others go on."""
         try:
             yield
-        except (ManifestError, DecodeError) as error:
+        except (ManifestError, DecodeError, ShardError) as error:
             self.faults.append(f"{place}: {error}")
 
     def doubt(self, place: str, message: str) -> None:
@@ -137,13 +144,33 @@ class Gathered:
             raise ManifestError(f"{empty[0]!r} is empty. Replace the file, or remove the line.")
         offset, duration = seconds_in(record, ("offset",)), seconds_in(record, DURATION_KEYS)
         kept = {key: value for key, value in record.items() if key not in _REWRITTEN}
+        main = self._with_channels(main, kept.pop(TRACKS, None))
+        tracks = {key: kept.pop(OwnKeys.of(key).tracks, None) for key in {own.key for own in further}}
+        further = tuple(
+            FurtherClip(*own[:2], *self._with_channels(Found(*own[2:]), tracks[own.key])) for own in further
+        )
         for own in further:
             if cut := own.own_cut(kept):  # A table gives them as text.
-                names = f"{own.role}_offset", f"{own.role}_duration"
+                names = OwnKeys.of(own.key)[:2]
                 kept |= {name: value for name, value in zip(names, cut, strict=True) if kept.get(name) is not None}
         self._packed_keys.update(key for key, value in kept.items() if value is not None)
         self.clips.further_keys |= keys
         return self.clips.add(Clip(*main, offset, duration, kept, place, further))
+
+    def _with_channels(self, found: Found, wanted: object) -> Found:
+        """Just those channels of a file, staged once for all its lines."""
+        if not wanted:
+            return found
+        if not isinstance(wanted, list) or not all(isinstance(channel, int) for channel in wanted):
+            raise ManifestError(f"its channels are {wanted!r}. Write a list of numbers, counted from 0.")
+        if (key := (found.source, tuple(wanted))) not in self._chosen:
+            with OpenFiles() as files:
+                alone = only_channels(self.staged.readable(found.source).open(files), key[1])
+            if alone:
+                name = "_".join([os.path.splitext(found.written)[0], *map(str, wanted)]) + f".{alone[1]}"
+                found = Found(name, self.staged.add(name, alone[0]))
+            self._chosen[key] = found
+        return self._chosen[key]
 
     def _named_files(
         self, record: Record, folders: Sequence[str], known: Collection[str]
@@ -186,7 +213,4 @@ class Gathered:
 
 def _probe(source: ClipBytes) -> Probe:
     with OpenFiles() as files:
-        try:
-            return probe(source.open(files))
-        except ShardError as error:
-            raise ManifestError(str(error)) from None
+        return probe(source.open(files))

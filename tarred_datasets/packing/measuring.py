@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tarred_datasets.audio.decode import Probe, decode, peek_header, probe
+from tarred_datasets.catalogs.nemo.fields import OwnKeys
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats.json_lines import Record
@@ -86,7 +87,7 @@ def _further_durations(clip: Clip, lengths: list[float]) -> Record:
         cut = own.own_cut(clip.record)
         is_whole = not (clip.offset or clip.duration) and own.key != MAIN
         if (not cut[1]) if cut else (is_whole and abs(seconds - lengths[0]) > _TOLERANCE):
-            key = f"{own.role}_duration"
+            key = OwnKeys.of(own.key).duration
             longest[key] = max(seconds, longest.get(key, 0))
     return longest
 

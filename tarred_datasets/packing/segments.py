@@ -14,6 +14,7 @@ _BOUND = re.compile(
     r"(?:(?:seg|segment|audio)_)?(?:(?P<start>start|begin|onset)|end|(?P<stop>stop))"
     r"(?:[_ ]?(?P<unit>time|s|secs?|seconds?|ms|samples?|frames?))?"
 )
+_TO_THE_END = (-1, "-1", "")
 _OVERSHOOT = 0.5  # Seconds that a segment may run past the end, as in Kaldi.
 _AGREEMENT = 0.1  # Seconds by which two statements of one length may differ.
 _SHORTEST = 0.01  # Seconds. Below this, the numbers were not samples.
@@ -52,9 +53,10 @@ def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) ->
     duration, offset = seconds_in(record, DURATION_KEYS), seconds_in(record, ("offset",))
     start = _number(record[bounds.start]) if bounds.start else offset
     end = _number(record[bounds.end]) if bounds.end else 0.0
-    if start is None or end is None or 0 < end < start:
+    is_open = not bounds.end or record[bounds.end] in _TO_THE_END or (bounds.unit == "samples" and start == end)
+    if start is None or end is None or (end < start and not is_open):
         return _unusable(record, bounds, "which are no segment")
-    if start == end and bounds.unit != "samples" and bounds.start and bounds.end and end:
+    if start == end and end and not is_open:
         return _unusable(record, bounds, "which leave no audio")
     whole = describe()
     count = round(end - start, 9) if end > start else 0  # No count means to the end.
@@ -78,8 +80,8 @@ def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) ->
 
 
 def _number(value: Any) -> float | None:
-    """An end of -1 is the file's, and a spreadsheet may have a comma for the point."""
-    if value in (-1, "-1"):
+    """A spreadsheet may have a comma for the point."""
+    if value in _TO_THE_END:
         return 0.0
     found = number(value.replace(",", ".") if isinstance(value, str) else value)
     return found if found == found else 0.0

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
+from tarred_datasets.catalogs.nemo.fields import OwnKeys
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats.json_lines import Record
@@ -133,7 +134,7 @@ def _further_fields(clip: Clip, main: str, members: _Members, sliced: bool) -> R
         else:
             fields.setdefault(own.key, [main] if own.key == MAIN else []).append(name)
         if sliced and part.offset and own.own_cut(clip.record):
-            fields |= {f"{own.role}_offset": 0.0, f"{own.role}_source_audio_offset": part.offset}
+            fields |= {OwnKeys.of(own.key).offset: 0.0, f"{own.role}_source_audio_offset": part.offset}
     return fields
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tarred_datasets import arguments
 from tarred_datasets.audio.encode import as_codec
+from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.packing import layout
 from tarred_datasets.packing.clip_table import ClipRange, ClipTable
@@ -52,7 +53,7 @@ class Packed:
 
 
 def pack(
-    source: Paths | Iterable[Any],
+    source: Paths | Catalog | Iterable[Any],
     out: PathLike,
     num_shards: int | None = None,
     *,
@@ -132,8 +133,8 @@ def pack(
         clips = ClipTable(scratch, settings.keep_files_together)
         staged = StagedAudio(folder, dry_run, share, stack)
         gathered = Gathered(dict(rename or {}), _names(drop), _names(keep_paths), clips, Finder(data_root), staged)
-        if _is_paths(source):
-            gather_files(source, manifest, storage, gathered, run_commands)
+        if isinstance(source, Catalog) or _is_paths(source):
+            gather_files(source, manifest, storage, gathered, run_commands, skip_bad)
         else:
             gather_samples(source, columns, gathered)
         gathered.finish(pool, skip_bad, settings.conversion)

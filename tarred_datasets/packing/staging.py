@@ -12,7 +12,7 @@ from typing import Any
 from tarred_datasets.errors import ShardError
 from tarred_datasets.packing import claims
 from tarred_datasets.packing.clips import ClipBytes
-from tarred_datasets.storage.files import File
+from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.writing import Folder
 
 _STAGING = ".tarred_staging-"
@@ -61,6 +61,10 @@ class StagedAudio:
         source = ClipBytes(self.file, name, self._writer.tell(), len(audio), size_and_checksum)
         stage(self._writer, audio)
         return source
+
+    def readable(self, source: ClipBytes) -> ClipBytes:
+        """The source, in the file as it is now if it was staged."""
+        return source._replace(file=describe(source.file.location)) if source.staged else source
 
 
 def samples_of(source: Any) -> Iterable[Any]:

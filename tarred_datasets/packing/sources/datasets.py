@@ -1,30 +1,110 @@
-"""A dataset that could be read where it is, in any layout."""
+"""A dataset that could be read where it is: tars with or without a manifest, Lhotse's cuts, Parquet or any catalog."""
+
+import os
 
 from tarred_datasets.catalogs.folders import Located
-from tarred_datasets.catalogs.nemo.matching import whole_recording
-from tarred_datasets.errors import ManifestError, ShardError
-from tarred_datasets.packing.clips import ClipBytes
+from tarred_datasets.catalogs.lengths import STATED
+from tarred_datasets.catalogs.lhotse.lines import CHANNEL_FILES
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS
+from tarred_datasets.catalogs.nemo.layout import TAR_KEY
+from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, files_of
+from tarred_datasets.catalogs.nemo.matching import is_audio, whole_recording
+from tarred_datasets.catalogs.nemo.selection import Selection
+from tarred_datasets.catalogs.nemo.tars import ManifestTars
+from tarred_datasets.engine.lines import FILE_ID
+from tarred_datasets.errors import DecodeError, ManifestError, ShardError
+from tarred_datasets.formats.json_lines import Record
+from tarred_datasets.packing.clips import MAIN, ClipBytes, FurtherClip, placed
+from tarred_datasets.packing.columns import CLIP_ENDINGS, as_json, audio_paths
+from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import Found
 from tarred_datasets.packing.walking import each_row, portable
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 
+_OF_THE_CATALOG = (CHANNEL_FILES, CHANNEL_PATHS, TAR_KEY, STATED, "_sample_id")
 
-def gather_dataset(located: Located, gathered: Gathered) -> None:
+
+def gather_tars(located: Located, gathered: Gathered) -> None:
     rows = located.rows()
     gathered.inputs += [shard.location for shard in located.shards.shards]
-    gathered.filtered.update(rows.filtered)
     gathered.faults += located.missing_shards(rows)
+    _gather(rows, gathered)
+
+
+def gather_catalog(catalog: ListedCatalog, gathered: Gathered) -> None:
+    gathered.inputs += [file.location for file in catalog.manifest.files]
+    _gather(catalog.rows(Selection(catalog.manifest)), gathered)
+
+
+def _gather(rows: ListedRows, gathered: Gathered) -> None:
+    gathered.filtered.update(rows.filtered)
     with OpenFiles() as files:
         for row in each_row(rows):
             try:
-                member = rows.member(row, files)
-                gathered.add(gathered.renamed(portable(rows, row)), f"{member}", _found(member))
-            except (ShardError, ManifestError) as error:
+                _add(rows, row, files, gathered)
+            except (ShardError, ManifestError, DecodeError) as error:
                 gathered.faults.append(str(error))
 
 
-def _found(member: Member) -> Found:
+def _add(rows: ListedRows, row: int, files: OpenFiles, gathered: Gathered) -> None:
+    record, line = portable(rows, row), rows.line(row)
+    if record.get(STATED):  # It was good enough to plan with, but readers of the pack will cut by it.
+        record.pop("duration", None)
+    record = {key: value for key, value in record.items() if key not in _OF_THE_CATALOG}
+    in_tars = isinstance(rows.catalog, ManifestTars)
+    members = _members_in_tar(rows, row, record, files, gathered) if in_tars else rows.members(row, files)
+    main, *channels = files_of(members, AUDIO) or [rows.main(members)]
+    place = f"{main}" if in_tars else rows.place(row)
+    try:
+        name = None
+        if not in_tars:
+            record = {"id": line[FILE_ID]} | {key: as_json(key, value) for key, value in record.items()}
+            name = line[FILE_ID] if main.name or "offset" not in record else None  # Else others may share the file.
+        further = [FurtherClip(MAIN, item, *_found(own)) for item, own in enumerate(channels, 1)]
+        for key, own in _further(members, main).items():
+            if key not in gathered.drop and key not in gathered.keep_paths:
+                further += [FurtherClip(gathered.rename.get(key, key), item, *_found(one)) for item, one in own]
+        gathered.add(gathered.renamed(record), place, _found(main, name), further)
+    except (ManifestError, DecodeError) as error:
+        gathered.faults.append(placed(place, error))
+
+
+def _members_in_tar(
+    rows: ListedRows, row: int, record: Record, files: OpenFiles, gathered: Gathered
+) -> dict[str, Member]:
+    """Further clips are looked for only if the line may have some, since that takes an index of the tar's names."""
+    members = rows.members(row, files)
+    named = [key for key, value in record.items() if key not in ("audio_filename", MAIN) and audio_paths(value)]
+    if not named:
+        return members
+    assert isinstance(rows.catalog, ManifestTars)
+    keys = rows.catalog.clip_keys_in(rows.locate(row)[0], rows.line(row))
+    for key in named:
+        if key.endswith(CLIP_ENDINGS) and key not in (*keys, *gathered.drop, *gathered.keep_paths):
+            gathered.doubt(rows.place(row), f"{key!r} names audio that its tar does not hold, and stays as text.")
+    return rows.with_clips(keys).members(row, files)
+
+
+def _further(members: dict[str, Member], main: Member) -> dict[str, list[tuple[int | None, Member]]]:
+    """For each key its member, or those of its list with their places."""
+    clips: dict[str, list[tuple[int | None, Member]]] = {}
+    for name, member in members.items():
+        key, _, item = name.rpartition(".")
+        if key and item.isdecimal():
+            clips.setdefault(key, []).append((int(item), member))
+        elif member is not main:
+            clips[name] = [(None, member)]
+    clips.pop(AUDIO, None)
+    return clips
+
+
+def _found(member: Member, stem: str | None = None) -> Found:
+    """A member keeps its name, unless it gets another `stem`."""
     name = whole_recording(member.name)
-    return Found(name, ClipBytes(member.file, name, member.start, member.size, None, member.crc))
+    written = name or os.path.basename(member.file.location)
+    own, extension = os.path.splitext(written)
+    if not is_audio(written) and (stem or extension):  # A Shar calls some ".original", and a catalog any after its key.
+        extension = f".{known}" if (known := format_of(member)) else extension or ".wav"
+    return Found((stem or own) + extension, ClipBytes(member.file, name, member.start, member.size, None, member.crc))

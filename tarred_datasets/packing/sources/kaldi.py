@@ -1,25 +1,19 @@
 """A Kaldi data folder: `wav.scp`, and any of `segments`, `text`, `spk2gender` and the `utt2` files."""
 
-import functools
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
-from tarred_datasets.audio.decode import decode, probe
-from tarred_datasets.audio.encode import encode
-from tarred_datasets.catalogs.nemo.fields import number
-from tarred_datasets.engine.deferred import realise
-from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, Unreachable
+from tarred_datasets.catalogs.nemo.fields import TRACKS, number
+from tarred_datasets.errors import ConfigError, ManifestError, Unreachable
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import universal_lines
-from tarred_datasets.packing.conversion import bits_of, format_of
+from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import WORKING_FOLDER, Found
 from tarred_datasets.storage.fetch import pipes
-from tarred_datasets.storage.files import OpenFiles, describe
+from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import with_compressed
 from tarred_datasets.storage.urls import PIPE
@@ -47,26 +41,27 @@ def gather_kaldi(folder: Path, gathered: Gathered, run_commands: bool) -> None:
     utterances = segments or scp
     for place, name, rest in utterances.lines():
         with gathered.line_at(place):
-            recording, channel, record = _segment(rest) if segments else (name, None, {})
+            recording, record = _segment(rest) if segments else (name, {})
             record |= {key: value for key, table in fields.items() if (value := table.get(name)) is not None}
             if "text" in fields and "text" not in record:
                 raise ManifestError(f"{fields['text'].path} has no line for {name!r}. Add it, or remove this line.")
             if genders and (gender := genders.get(record.get("speaker", ""))):
                 record["gender"] = gender
-            gathered.add(gathered.renamed({"id": name} | record), place, recordings.find(recording, channel))
+            gathered.add(gathered.renamed({"id": name} | record), place, recordings.find(recording))
     for place, name, _ in fields["text"].lines() if "text" in fields else ():
         if utterances.get(name) is None:
             gathered.faults.append(f"{place}: {utterances.path} has no line for {name!r}. Add it, or remove this line.")
 
 
-def _segment(text: str) -> tuple[str, int | None, Record]:
-    """The recording, the channel, and the fields that place the segment."""
+def _segment(text: str) -> tuple[str, Record]:
+    """The recording, and the fields that place the segment."""
     match text.split():
         case [recording, first, last, *channel] if len(channel) <= 1 and all(map(str.isdecimal, channel)):
             start, end = number(first), None if re.fullmatch(r"-1(\.0*)?", last) else number(last) or 0.0
             if start is not None and (end is None or end > start):
                 duration = {} if end is None else {"duration": round(end - start, 9)}
-                return recording, int(channel[0]) if channel else None, {"offset": start} | duration
+                tracks = {TRACKS: [int(channel[0])]} if channel else {}
+                return recording, {"offset": start} | duration | tracks
     raise ManifestError(
         f"{text!r:.200} is not a recording, a start, a later end (or -1) in seconds, and perhaps a channel. Correct it."
     )
@@ -99,14 +94,13 @@ class _Table:
 
 
 class _Recordings:
-    """The audio that `wav.scp` names. What a command prints, and a single channel, are staged once."""
+    """The audio that `wav.scp` names. What a command prints is staged once."""
 
     def __init__(self, scp: _Table, folder: Path, gathered: Gathered, run_commands: bool) -> None:
         self._scp, self._gathered = scp, gathered
         # Kaldi's tools run in the recipe's folder, which holds data/train.
         self._folders = [WORKING_FOLDER, str(folder), os.path.normpath(folder.absolute() / "../..")]
-        self._made: dict[tuple[str, int | None], Found | str] = {}
-        self._output = functools.lru_cache(1)(_output)  # For the other channel.
+        self._made: dict[str, Found | str] = {}
         for place, _, value in () if run_commands else scp.lines():
             if self._is_command(value):
                 raise ConfigError(
@@ -114,17 +108,14 @@ class _Recordings:
                     "every line of that file, give --run-commands (run_commands=True)."
                 )
 
-    def find(self, recording: str, channel: int | None) -> Found:
+    def find(self, recording: str) -> Found:
         if (value := self._scp.get(recording)) is None:
             raise ManifestError(f"{self._scp.path} has no line for {recording!r}. Add it, or remove this line.")
-        if channel is None and not self._is_command(value):
+        if not self._is_command(value):
             return self._file(recording, value)
-        if (recording, channel) not in self._made:
-            try:
-                self._made[recording, channel] = self._make(recording, value, channel)
-            except (ManifestError, DecodeError, Unreachable) as error:  # It is not tried again for each segment.
-                self._made[recording, channel] = str(error)
-        if isinstance(made := self._made[recording, channel], str):
+        if recording not in self._made:
+            self._made[recording] = self._run(recording, value)
+        if isinstance(made := self._made[recording], str):
             raise ManifestError(made)
         return made
 
@@ -141,28 +132,13 @@ class _Recordings:
         found = finder.find(path, self._folders)
         return Found(recording + (os.path.splitext(found.written)[1] or ".wav"), found.source)
 
-    def _make(self, recording: str, value: str, channel: int | None) -> Found:
-        with OpenFiles() as files:
-            found = None if self._is_command(value) else self._file(recording, value)
-            member = found.source.open(files) if found else Member.of_bytes(self._output(value), f"{value!r:.200}")
-            if channel is not None and (alone := _channel_of(member, channel)):
-                name, data = f"{recording}_{channel}.wav", alone
-            elif found:
-                return found
-            else:
-                name, data = f"{recording}.{format_of(member) or 'wav'}", member.read()
+    def _run(self, recording: str, command: str) -> Found | str:
+        """What the command prints, or how it failed."""
+        try:
+            data = b"".join(pipes.run(PIPE + command.removesuffix("|"), _PATIENCE))
+        except Unreachable as error:
+            return str(error)
+        if not data:
+            return f"{command!r:.200} printed nothing. Make it write the audio to its standard output."
+        name = f"{recording}.{format_of(Member.of_bytes(data, recording)) or 'wav'}"
         return Found(name, self._gathered.staged.add(name, data))
-
-
-def _output(command: str) -> bytes:
-    return b"".join(pipes.run(PIPE + command.removesuffix("|"), _PATIENCE))
-
-
-def _channel_of(member: Member, channel: int) -> bytes | None:
-    """A WAV file of that channel, or None if the member is just that."""
-    if channel >= (channels := probe(member).channels):
-        raise ManifestError(f"{member} has {channels} channel(s), counted from 0, and so no {channel}. Correct it.")
-    if channels == 1:
-        return None
-    clip, rate = decode(member)
-    return encode(np.ascontiguousarray(realise(clip, np.float32)[:, channel]), rate, "wav", bits_of(member))

@@ -18,7 +18,7 @@ from tarred_datasets.storage.patterns import with_compressed
 
 TABLES = with_compressed(".csv", ".tsv")
 
-_CELL = re.compile(r"([^,;]*)[,;]")
+_DELIMITER = re.compile("[,;]")
 
 
 def gather_manifest(file: File, gathered: Gathered) -> None:
@@ -48,8 +48,9 @@ def _table_lines(file: File, gathered: Gathered) -> Iterator[tuple[str, Record]]
 
 
 def _holds_rows(cell: str) -> bool:
-    """Whether a later line of the cell has the name of a clip before a delimiter."""
-    return any(is_audio(own) for line in cell.split("\n")[1:] for own in _CELL.findall(line))
+    """Whether the name of a clip stands in it as a cell would."""
+    lines = (_DELIMITER.split(line) for line in cell.split("\n"))
+    return any(is_audio(own.strip()) for cells in lines if len(cells) > 1 for own in cells)
 
 
 def _json_lines(file: File, gathered: Gathered) -> Iterator[tuple[str, Record]]:

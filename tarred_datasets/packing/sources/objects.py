@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import decode_text
 from tarred_datasets.packing.clips import MAIN, FurtherClip
-from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, audio_paths, with_aliases
+from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, as_json, audio_paths, with_aliases
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import WORKING_FOLDER, Found
@@ -64,7 +63,7 @@ def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
             clips = [(None, main)] if other == key and not channels else stored(value, other, own_rate)
             further += [FurtherClip(other, item, *own) for item, own in clips]
             record[other] = None  # The member's name takes its place.
-    record = with_aliases({own: _plain(own, value) for own, value in record.items()})
+    record = with_aliases({own: as_json(own, value) for own, value in record.items()})
     gathered.add_listed(record, place, main, [WORKING_FOLDER], further)
 
 
@@ -203,15 +202,3 @@ def _encoded(audio: Any, rate: Any) -> bytes:
         return encode(samples, int(rate), "wav", 16 if exact else 32)
     except (TypeError, ValueError) as error:
         raise ManifestError(f"its audio cannot be stored: {error}. Check its shape and rate.") from None
-
-
-def _plain(key: object, value: Any) -> Any:
-    def convert(item: Any) -> Any:
-        if isinstance(item, bytes):
-            return item.decode()
-        return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
-
-    try:
-        return json.loads(json.dumps(value, default=convert), parse_constant=lambda _: None)  # JSON has no NaN.
-    except (TypeError, ValueError):
-        raise ManifestError(f"its column {key!r} holds a {type(value).__name__}, which is not JSON. Drop it.") from None

@@ -58,7 +58,7 @@ def flattened(record: Record, folders: Sequence[str], gathered: Gathered) -> Rec
     """The line with a path in place of each {"file": ..., "start": ..., "stop": ...}, whose bounds count samples."""
     for key, value in [(key, value) for key, value in record.items() if isinstance(value, dict)]:
         given = value.get("file", value.get("files"))
-        bounds = {"start": value.get("start", 0), "stop": value.get("stop", 0)}
+        bounds = {"start": value.get("start", 0), "stop": value.get("stop", value.get("start", 0))}
         has_bounds = not value.keys().isdisjoint(bounds)
         if key == MAIN:
             record |= {key: given or value.get("path")} | (bounds if has_bounds else {})
