@@ -10,8 +10,8 @@ from tarred_datasets.audio.decoders.pcm import extent, headers
 from tarred_datasets.errors import DecodeError, NoFrames
 from tarred_datasets.storage.member import Member
 
-SLACK = 0.1
-"""By so many seconds a clip may differ from the duration that is stated of it, for rounding and an encoder's padding."""
+TOLERANCE = 0.1
+"""By so many seconds a clip may differ from its stated duration, for rounding and an encoder's padding."""
 
 
 class Stated(NamedTuple):
@@ -54,9 +54,9 @@ def is_empty(clip: Probe, offset: float, duration: float) -> bool:
 
 
 def confirm_duration(member: Member, seconds: float) -> None:
-    """Raise if reading just so many seconds of a clip, which nobody has measured, would lose more than `SLACK`."""
+    """Raise if reading just so many seconds of a clip, which nobody has measured, would lose more than `TOLERANCE`."""
     with contextlib.closing(open_recording(member)) as recording:
-        last = math.ceil((seconds + SLACK) * recording.rate)
+        last = math.ceil((seconds + TOLERANCE) * recording.rate)
         is_longer = len(recording.read(last, 1)) > 0 if recording.frames is None else recording.frames > last
     if is_longer:
         raise DecodeError(

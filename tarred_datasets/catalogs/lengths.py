@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tarred_datasets.audio.decode import Probe
-from tarred_datasets.audio.stated import SLACK
+from tarred_datasets.audio.stated import TOLERANCE
 from tarred_datasets.catalogs.nemo.fields import number
 
 STATED = "_stated"
@@ -18,8 +18,6 @@ DURATION_SOURCES = (
 """The keys that may give a clip's length. Which one does is found by measuring a few clips."""
 
 STARTS = ("begin_time", "start_time")
-SAMPLED = 4
-"""So many clips are measured to test a source."""
 
 
 def stated_seconds(record: Mapping[str, Any], source: str, rate: int) -> float | None:
@@ -40,7 +38,7 @@ def trusted_source(measured: Sequence[tuple[Mapping[str, Any], Probe]]) -> tuple
 
     def is_right(source: str, rate: int) -> bool:
         pairs = ((stated_seconds(record, source, rate), clip.seconds) for record, clip in measured)
-        return all(stated is not None and abs(stated - seconds) <= SLACK for stated, seconds in pairs)
+        return all(stated is not None and abs(stated - seconds) <= TOLERANCE for stated, seconds in pairs)
 
     if not measured:
         return None
@@ -50,4 +48,4 @@ def trusted_source(measured: Sequence[tuple[Mapping[str, Any], Probe]]) -> tuple
 
 def own_durations(seconds: float, further: Mapping[str, float]) -> dict[str, float]:
     """`KEY_duration` for each further clip of another length than the main one, which it would else be cut to."""
-    return {f"{key}_duration": own for key, own in further.items() if abs(own - seconds) > SLACK}
+    return {f"{key}_duration": own for key, own in further.items() if abs(own - seconds) > TOLERANCE}

@@ -4,17 +4,21 @@ import posixpath
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from tarred_datasets.audio.decode import probe
+from tarred_datasets.catalogs.lengths import STATED
 from tarred_datasets.catalogs.members import report_damage, report_links
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
 from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
+from tarred_datasets.catalogs.tar_clips import SAMPLE_ID, TarSample, grouped, trusted_durations
+from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.errors import DecodeError, ManifestError
 from tarred_datasets.formats import by_extension, columns
 from tarred_datasets.formats.json_lines import Record
@@ -35,21 +39,42 @@ class SidecarManifest(PagedManifest):
     """A line for each audio member. Its `.txt` gives the text, its `.cls` the label, and its `.json` any keys.
 
     Each clip must give one of the keys of `needed`, if there are any. With None, no clip may have anything beside it.
+    With `as_samples`, the clips of one sample share a line, and a stated duration may be trusted. NeMo's classes do
+    without, since their batches and stored states depend on their lines.
     """
 
-    whole_clips = True
-
-    def __init__(self, shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] | None = ()) -> None:
-        write = partial(_write, shards, storage, strict, needed)
-        key = [strict, needed, checks_of(shards, storage)]
+    def __init__(
+        self,
+        shards: list[File],
+        storage: Storage,
+        strict: bool,
+        needed: Sequence[str] | None = (),
+        as_samples: bool = False,
+    ) -> None:
+        write = partial(_write, shards, storage, strict, needed, as_samples)
+        key = [strict, needed, checks_of(shards, storage), *(["as samples"] if as_samples else [])]
         pages = StoredPages(storage.cache.blocks("sidecars", [shards, key, "pages"], write))
         super().__init__(pages, shards, storage.cache, key)
+        self.whole_clips = not as_samples or not self.names.keys() & {STATED, SAMPLE_ID}
         if "_fault" in self.names:
             faults = self.table["_fault"].drop_null()
             warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *faults[:20].to_pylist()]), stacklevel=2)
         for damage, links in pages.facts["notes"]:
             report_damage(damage, strict, {})
             report_links(links)
+
+    @staticmethod
+    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
+        field = PagedManifest.accessors_of(table)
+        if SAMPLE_ID in table.column_names:
+            of_sample, of_clip = field[SAMPLE_ID], field[FILE_ID]
+            field[FILE_ID] = lambda line: of_sample(line) or of_clip(line)
+        return field
+
+    @staticmethod
+    def file_ids_of(table: pa.Table) -> pa.Array:
+        ids = PagedManifest.file_ids_of(table)
+        return pc.coalesce(columns.whole(table[SAMPLE_ID]), ids) if SAMPLE_ID in table.column_names else ids
 
     def place(self, line: int) -> str:
         return f"{self.field['audio_filepath'](line)!r} in {self.files[self.file_of(line)].location}"
@@ -88,20 +113,29 @@ def _described_by(sidecars: list[Member]) -> Record:
         elif kind != "json":
             record["text"] = " ".join(value.strip().replace("\r\n", "\n").split("\n"))
         elif isinstance(value, dict):
-            record |= {key: item for key, item in value.items() if key not in _ABOUT_THE_SOURCE}
+            record |= value
             record |= next(({"text": value[key]} for key in _TEXT_KEYS if value.get(key) is not None), {})
     return record
 
 
 def _write(
-    shards: list[File], storage: Storage, strict: bool, needed: Sequence[str] | None, writer: BlockWriter
+    shards: list[File],
+    storage: Storage,
+    strict: bool,
+    needed: Sequence[str] | None,
+    as_samples: bool,
+    writer: BlockWriter,
 ) -> None:
     def one(shard: File) -> tuple[pa.Table, list[str]]:
         index = index_of(shard, storage)
         if strict:
             report_damage(index.damage, strict, {})
         with OpenFiles() as files:
-            records = [_record(clip, sidecars, strict, needed) for clip, sidecars in clips_of(index, files)]
+            clips = list(clips_of(index, files))
+            samples = grouped(clips) if as_samples else [TarSample(clip, sidecars, {}) for clip, sidecars in clips]
+            described = [_description(sample, strict, needed) for sample in samples]
+            stated = trusted_durations(samples, described) if as_samples else {}
+            records = [_line(sample, described[at], stated.get(at), strict) for at, sample in enumerate(samples)]
         return columns.from_records(records) if records else pa.table({}), [index.damage, index.links_note()]
 
     def stretches() -> Iterator[Stretch]:
@@ -117,10 +151,11 @@ def _write(
             )
 
     notes: list[list[str]] = []
-    arrange(stretches(), np.zeros(len(shards), int), PagedManifest.file_ids_of, writer, {"notes": notes})
+    arrange(stretches(), np.zeros(len(shards), int), SidecarManifest.file_ids_of, writer, {"notes": notes})
 
 
-def _record(clip: Member, sidecars: list[Member], strict: bool, needed: Sequence[str] | None) -> Record:
+def _description(sample: TarSample, strict: bool, needed: Sequence[str] | None) -> Record:
+    clip, sidecars, _ = sample
     if needed is None and sidecars:
         raise ManifestError(
             f"{clip} has {sidecars[0].name!r} beside it, but the first clips have nothing. Give the "
@@ -132,9 +167,30 @@ def _record(clip: Member, sidecars: list[Member], strict: bool, needed: Sequence
         record = _described_by(sidecars)
         if needed and first_of(record, needed) is None:
             raise DecodeError(f"What is beside {clip} gives no {needed[0]!r}. Add it, or give the dataset's manifest.")
-        seconds = probe(clip).seconds
     except (DecodeError, ChecksumMismatch) as error:
-        if strict:
-            raise
-        record, seconds = {"_skipme": True, "_fault": str(error)}, 0.0
-    return record | {"audio_filepath": clip.name, "duration": seconds, "_skipme": is_set(record.get("_skipme"))}
+        return _left_out(error, strict)
+    return record
+
+
+def _line(sample: TarSample, described: Record, stated: float | None, strict: bool) -> Record:
+    record = {key: value for key, value in described.items() if key not in _ABOUT_THE_SOURCE}
+    lengths: Record = {"duration": stated or 0.0}
+    if stated is not None:
+        lengths[STATED] = True
+    elif not isinstance(described, _LeftOut):
+        try:
+            lengths = sample.measured()
+        except (DecodeError, ChecksumMismatch) as error:
+            record = _left_out(error, strict)
+    own = {"audio_filepath": sample.main.name, **lengths, "_skipme": is_set(record.get("_skipme"))}
+    return {**record, **sample.names(), **own}
+
+
+class _LeftOut(dict[str, Any]):
+    """The line of a clip that is at fault."""
+
+
+def _left_out(error: Exception, strict: bool) -> Record:
+    if strict:
+        raise error
+    return _LeftOut(_skipme=True, _fault=str(error))

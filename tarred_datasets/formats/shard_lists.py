@@ -1,20 +1,24 @@
-"""The shards of a dataset, from patterns or from WebDataset's YAML of several sources."""
+"""The shards of a dataset, from patterns, from WeNet's list, or from WebDataset's YAML of several sources."""
 
 import os
 import posixpath
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tarred_datasets import arguments
-from tarred_datasets.errors import ConfigError
+from tarred_datasets.errors import ConfigError, ShardError
 from tarred_datasets.formats import safe_yaml
-from tarred_datasets.formats.text_files import read_text
+from tarred_datasets.formats.text_files import read_text, stream_lines
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.files import File
-from tarred_datasets.storage.patterns import SHARDS, Paths, with_compressed
-from tarred_datasets.storage.urls import is_local, shown
+from tarred_datasets.storage.fetch.compression import plain
+from tarred_datasets.storage.files import File, OpenFiles
+from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.patterns import SHARDS, TAR_SUFFIXES, Exact, Kind, Paths, with_compressed
+from tarred_datasets.storage.urls import PIPE, base_name, is_local, is_url, join, parent, shown
 
 _SUFFIXES = with_compressed(".yaml", ".yml")
+_LISTS = Kind("list of shards", with_compressed(".list", ".lst", ".txt"), ShardError)
 _TOP_KEYS = ("prefix", "datasets", "buckets")
 _SOURCE_KEYS = ("name", "buckets", "shards", "choose", "perepoch", "resample")
 
@@ -47,12 +51,54 @@ def find_shards(paths: Paths | ShardList, storage: Storage) -> ShardList:
         paths = paths[0]
     path = os.path.expanduser(paths) if isinstance(paths, str | os.PathLike) else ""
     if not (path.lower().endswith(_SUFFIXES) and is_local(path)):
-        return ShardList(list(dict.fromkeys(storage.find(paths, SHARDS))), [])
+        return ShardList(list(dict.fromkeys(storage.find(_unlisted(paths, storage), SHARDS))), [])
     text = read_text(path, error=ConfigError)
     try:
         return _from_sources(safe_yaml.load(text), os.path.dirname(path), storage)
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"{path} is not a usable list of shards: {shown(error).rstrip('.')}.") from None
+
+
+def _unlisted(paths: Paths, storage: Storage) -> Paths:
+    """The same, with the shards that each of WeNet's lists names in its place."""
+    if isinstance(paths, list | tuple):
+        return [_unlisted(own, storage) for own in paths]
+    text = os.path.expanduser(paths) if isinstance(paths, str | os.PathLike) else ""
+    if not base_name(text).lower().endswith(_LISTS.suffixes) or text.startswith(PIPE) or os.path.isdir(text):
+        return paths
+    return [shard for file in storage.find(paths, _LISTS) for shard in _listed_in(file)]
+
+
+def _listed_in(file: File) -> list[str]:
+    """A line is one path or URL, and never a pattern or a command. A file that is itself a tar stands for itself."""
+    with OpenFiles() as files:
+        member = Member.whole(file, files)
+        if b"ustar" in next(plain(member.pieces(), file.location), b"")[257:262]:
+            return [Exact(file.address)]
+        lines = ((number, line.strip()) for number, line in enumerate(stream_lines(member), 1))
+        shards = [_listed_shard(file, number, line) for number, line in lines if line]
+    if not shards:
+        raise ShardError(f"{file.location} lists no shards. Write the path or URL of a tar on each line.")
+    if len(set(shards)) < len(shards):
+        warnings.warn(f"{file.location} lists a shard again, which is read once. Weigh data in a td.Mix.", stacklevel=2)
+    return shards
+
+
+def _listed_shard(file: File, number: int, line: str) -> str:
+    if not base_name(line).lower().endswith(TAR_SUFFIXES) or line.startswith(PIPE):
+        raise ShardError(
+            f"{file.location}, line {number} is not the path or URL of a tar: {shown(line)!r:.100}. If it lists clips, "
+            "make shards of them with `tarred pack`."
+        )
+    if is_url(line) or (file.origin is None and os.path.isfile(line)):
+        return Exact(line)
+    near = join(parent(file.address), line.removeprefix("./"))
+    if line.startswith("/") or not (is_url(near) or os.path.isfile(near)):
+        raise ShardError(
+            f"{file.location}, line {number} lists {line!r}, which is not there. Correct it: a relative path is taken "
+            "from the working folder, or else from the list's."
+        )
+    return Exact(near)
 
 
 def _from_sources(top: Any, folder: str, storage: Storage) -> ShardList:

@@ -25,6 +25,9 @@ Trust: TypeAlias = tuple[str, int] | None
 """The column that gives the clips' lengths and their rate, if there is one."""
 
 
+_SAMPLED = 4  # So many clips are measured to test a stated length.
+
+
 class Clips:
     """The members of the file's rows."""
 
@@ -75,7 +78,7 @@ def trust_in(file: File) -> Trust:
             ]
             if further or not names:
                 return None
-            records = parquet.read(names, use_threads=False)[: lengths.SAMPLED].to_pylist()
+            records = parquet.read(names, use_threads=False)[:_SAMPLED].to_pylist()
         with contextlib.closing(stream_values(file, [main.bytes_leaf])) as rows:
             values = [row[main.bytes_leaf][0] for row in itertools.islice(rows, len(records))]
         pairs = ((record, value) for record, value in zip(records, values, strict=False) if value is not None)
