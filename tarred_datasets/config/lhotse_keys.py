@@ -11,7 +11,7 @@ KEYS = Keys(
         "min_tps max_tps min_tokens max_tokens shuffle sample_rate seed num_workers pin_memory channel_selector "
         "noise_path noise_snr noise_mix_prob perturb_speed truncate_duration truncate_offset_type rir_enabled rir_path "
         "rir_prob text_field lang_field keep bucketing_2d_strict_mode pretokenize force_finite "
-        "cuda_expandable_segments prompt_format"
+        "cuda_expandable_segments prompt_format cuts_path shar_path"
     ),
     # These tune buffers and streams that a planned epoch does not have, or belong to a refused switch.
     inert=names(
@@ -25,7 +25,7 @@ KEYS = Keys(
         "clipping_gain_db clipping_normalize clipping_oversampling clipping_prob_hard clipping_prob"
     ),
     refused={
-        **dict.fromkeys(names("cuts_path shar_path slice_length pad_min_duration")),
+        **dict.fromkeys(names("slice_length pad_min_duration")),
         **dict.fromkeys(names("cut_text_into_windows_tokens cut_into_windows_duration")),
         **dict.fromkeys(names("multi_config use_multimodal_sampling concatenate_samples metadata_only"), False),
         **dict.fromkeys(names("lowpass_enabled compression_enabled clipping_enabled"), False),
@@ -41,7 +41,7 @@ NAMES = frozenset((*KEYS.supported, *KEYS.inert, *KEYS.refused))
 SOURCE_KEYS = Keys(
     names(
         "type input_cfg manifest_filepath tarred_audio_filepaths weight tags text_field lang_field shuffle "
-        "force_finite source_name"
+        "force_finite source_name cuts_path shar_path"
     ),
     names("shard_seed max_open_streams skip_missing_manifest_entries tarred_random_access name"),
     {"slice_length": None, "metadata_only": False},

@@ -1,5 +1,6 @@
 """The sources of a section with `use_lhotse: true`, as datasets and mixes."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -8,11 +9,12 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from tarred_datasets.catalogs.lhotse.finding import from_folder
 from tarred_datasets.config import lhotse_keys, mix_keys, speech_sections
 from tarred_datasets.config.document import parse
 from tarred_datasets.config.lhotse_augment import lhotse_augmentor
 from tarred_datasets.config.lhotse_filters import LhotseFilters
-from tarred_datasets.config.request import Request, unless_empty
+from tarred_datasets.config.request import Request, as_list, unless_empty
 from tarred_datasets.config.section import Section, names
 from tarred_datasets.datasets.speech.lhotse_batches import LhotseStyleDataset
 from tarred_datasets.datasets.speech.prompted import PromptedDataset
@@ -23,6 +25,19 @@ from tarred_datasets.text.characters import CharParser
 from tarred_datasets.text.tokenizers import parser_of
 
 _DEEPEST = 16
+_CUT_KEYS = ("shar_path", "cuts_path")
+_TYPES = ("nemo_tarred", "nemo", "lhotse_shar", "lhotse", "group")
+
+
+def data_key(section: Section, keys: Sequence[str]) -> str:
+    """The first of the keys that is set, as in NeMo, or else the last."""
+    first = next((key for key in keys if section.get(key)), keys[-1])
+    for key in keys[keys.index(first) + 1 :]:
+        # A stock config has manifest_filepath still as ???, and its users need no word of that.
+        if section.peek(key):
+            warnings.warn(f"In {section}, {key} is ignored since {first} is set, as it is in NeMo.", stacklevel=1)
+            section.account[key] = "has no effect here"
+    return first
 
 
 class LhotseSources:
@@ -92,7 +107,44 @@ class LhotseSources:
                 return request.mix(drawn, named=named)
         return request.mix(datasets, weights, named=named, outermost=outermost, by=self._section.get("by", "samples"))
 
-    def dataset(self, manifests: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
+    def each(self, section: Section, key: str, fields: dict[str, Any]) -> list[Dataset | None]:
+        """For a key that lists paths, each alone or with its weight."""
+        if key in _CUT_KEYS:
+            entries = [(entry, None) for entry in section.get(key)]
+            if odd := [entry for entry, _ in entries if len(as_list(entry)) not in (1, 2)]:
+                raise section.error(f"each entry of {key} must be a path or [path, weight], got {odd[0]!r}.")
+        else:
+            entries = self._request.paired(key, "tarred_audio_filepaths")
+        return [unless_empty(self.dataset, key, as_list(entry)[0], tars, fields) for entry, tars in entries]
+
+    def weighed(
+        self,
+        entries: list[Any],
+        datasets: Sequence[Dataset | None],
+        finite: bool,
+        named: Sequence[str] | None = None,
+        outermost: bool = False,
+    ) -> Mix:
+        """The datasets of `each`. One without a weight has its size for that."""
+        weights = [[*as_list(entry), len(part or ())][1] for entry, part in zip(entries, datasets, strict=True)]
+        is_unweighted = all(len(as_list(entry)) == 1 for entry in entries)
+        if self._section.get("by", "samples") != "samples" and not finite and is_unweighted:
+            weights = []  # Shares follow size, in that unit.
+        return self.mix(datasets, weights, finite, named, outermost)
+
+    def dataset(self, key: str, paths: Any, tars: Any, fields: dict[str, Any]) -> Dataset:
+        """`paths` are what the config has under `key`. Only a manifest has `tars`."""
+        manifests = paths
+        if key in _CUT_KEYS:
+            # A cut's text and language are those of its supervisions, whatever text_field and lang_field, as in NeMo.
+            manifests, fields = None, {"tags": fields.get("tags")}
+            tars = {"cuts": paths} if key == "cuts_path" else paths
+            # Any other folder of tars would be read as WebDataset's.
+            if isinstance(tars, str) and os.path.isdir(tars) and from_folder(tars, self._request.storage) is None:
+                raise self._section.error(
+                    f"{paths} is no Shar, with files such as cuts.000000.jsonl.gz. Correct shar_path, or give it as a "
+                    "mapping of cuts and recording to their files."
+                )
         make = partial(PromptedDataset, prompts=self._prompts) if self._prompts else LhotseStyleDataset
         dataset = make(tars, manifests, **fields, **self._shared())
         manifest, text_key = dataset.rows.manifest, fields.get("text_field", "text")
@@ -108,8 +160,8 @@ class LhotseSources:
 
     def _item(self, item: Section, inherited: dict[str, Any], depth: int, finite: bool, outermost: bool) -> Dataset:
         kind = item.get("type")
-        if kind not in ("group", "nemo", "nemo_tarred"):
-            raise item.error(f"the type {kind!r} is not supported; use nemo_tarred, nemo or group.")
+        if kind not in _TYPES:
+            raise item.error(f"the type {kind!r} is not supported; use one of {', '.join(_TYPES)}.")
         item.check(lhotse_keys.SOURCE_KEYS)
         if item.get("shuffle", self._request.shuffle) != self._request.shuffle:
             warnings.warn(f"In {item}, shuffle is ignored: an epoch is shuffled as a whole, or not.", stacklevel=1)
@@ -118,11 +170,21 @@ class LhotseSources:
         if "lang" in own_tags and not self._prompts:  # It is a default for lines, so the nearest one wins.
             tags["lang"] = own_tags["lang"]
         fields = inherited | item.given(names("text_field lang_field")) | {"tags": tags}
+        finite = item.get("force_finite", finite)
         if kind == "group":
-            return self.group(item.get("input_cfg"), fields, depth + 1, item.get("force_finite", finite), outermost)
+            return self.group(item.get("input_cfg"), fields, depth + 1, finite, outermost)
+        if kind.startswith("lhotse"):
+            key = data_key(item, _CUT_KEYS)
+            if not (paths := item.get(key)):
+                raise item.error(f"as {kind} it needs shar_path or cuts_path.")
+            if isinstance(paths, list):
+                return self.weighed(paths, self.each(item, key, fields), finite)
+            return self.dataset(key, paths, None, fields)
         if not item.get("manifest_filepath") or (kind == "nemo_tarred" and not item.get("tarred_audio_filepaths")):
             raise item.error("it needs manifest_filepath, and as nemo_tarred also tarred_audio_filepaths.")
-        return self.dataset(item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields)
+        return self.dataset(
+            "manifest_filepath", item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields
+        )
 
     def _shared(self) -> dict[str, Any]:
         if self._options is None:

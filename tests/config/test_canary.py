@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,6 +69,7 @@ def described(cut):
         "task",
         "dataloading_info",
     ]
+    cut = getattr(cut, "first_non_padding_cut", cut)  # NeMo's shorter cuts come padded.
     (supervision,) = cut.supervisions
     custom = {key: value for key, value in cut.custom.items() if key not in added}
     return type(cut), cut.duration, cut.num_samples, cut.sampling_rate, supervision.text, supervision.language, custom
@@ -158,8 +160,10 @@ def test_a_line_that_makes_no_prompt_is_named_or_skipped(config, tmp_path):
     with pytest.raises(td.ManifestError, match=r"line 6 makes no canary2 prompt.*'xx'"):
         list(load("one", lambda index: {"target_lang": "xx"} if index == 5 else {}))
     assert len(rows(load("skip", lambda index: {"pnc": 7} if index == 0 else {}, on_error="skip"))) == 11
+    manifest = Path(config["train_ds"]["manifest_filepath"])
+    manifest.write_text(manifest.read_text().replace('"text"', '"words"'))
     with pytest.warns(UserWarning, match="every transcript is empty.*text_field"):
-        load("silent", lambda index: {"text": None}, text_field="text")
+        td.from_config(config, overrides=["train_ds.text_field=null"])
     switches = rows(load("switch", lambda index: {"pnc": index % 2 == 0}))
     assert switches == rows(load("text", lambda index: {}))
 

@@ -10,7 +10,8 @@ from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.text.transcripts import Transcripts
 
-_NOT_CUSTOM = frozenset(("audio_filepath", "duration", FILE_ID))  # A cut has these in its own fields.
+# A cut has these in its own fields.
+_NOT_CUSTOM = frozenset(("audio_filepath", "duration", FILE_ID, "recording_id", "supervisions"))
 _SENTENCE_PIECE = ("SentencePieceTokenizer", "CanaryBPETokenizer")
 _AGGREGATES = ("AggregateTokenizer", "CanaryTokenizer")
 _SETTINGS = ("legacy", "ignore_extra_whitespaces", "special_token_to_id", "trim_spm_separator_after_special_token")
@@ -54,7 +55,7 @@ class Prompts:
             if isinstance(custom.get(key), bool):  # YAML reads `pnc: yes` so, and the formatter takes only text.
                 custom[key] = "yes" if custom[key] else "no"
         own = Line(line.lines, line.number)  # No tag changes the transcript or its language, as in NeMo.
-        text, language = transcripts.text(own, None), transcripts.lang(own)
+        text, language = transcripts.text(own, None), transcripts.lang(own) or _first_language(own)
         supervision = self._supervision(name, name, 0, seconds, text=text, language=language)
         recording = self._recording(name, [self._audio_source("shar", [0], "")], sample_rate, frames, seconds)
         return self._cut(name, 0, seconds, 0, [supervision], recording=recording, custom=custom)
@@ -80,6 +81,14 @@ class Prompts:
             if cut.supervisions[0].text:
                 return len(self.tokens(cut, line)["answer_ids"])
         return 0
+
+
+def _first_language(line: Line) -> Any:
+    """For a cut whose supervisions differ in it, NeMo takes that of the first."""
+    match line.get("supervisions"):
+        case [{"language": language}, *_]:
+            return language
+    return None
 
 
 def _is_nemos(code: Any) -> bool:
