@@ -1,39 +1,40 @@
 """Speech with any fields of its lines, as dicts."""
 
-import numbers
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
 
 from tarred_datasets import arguments
 from tarred_datasets.audio.augment.augmentor import longest_after
+from tarred_datasets.catalogs.nemo.joined import joined
+from tarred_datasets.catalogs.nemo.saving import save_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
+from tarred_datasets.catalogs.nemo.windows import WindowRows, Windows
 from tarred_datasets.catalogs.opening import Data, find_speech
+from tarred_datasets.datasets.speech.aligned import AlignedReader
 from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
-from tarred_datasets.datasets.speech.fields import ARRAYS, VALUES, Field
+from tarred_datasets.datasets.speech.contents import TRANSCRIPTS, Contents, Wanted
+from tarred_datasets.datasets.speech.given_costs import CostOfLine, capped, given_cost
 from tarred_datasets.datasets.speech.line_costs import LineCost, token_counts
 from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field, lengths_name
 from tarred_datasets.engine.collation.padding import Allocate, pad
-from tarred_datasets.engine.context import key_in
+from tarred_datasets.engine.context import Context, key_in
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, realise
 from tarred_datasets.engine.lines import Line
 from tarred_datasets.engine.subsets import chosen_rows
-from tarred_datasets.errors import ConfigError, ManifestError
+from tarred_datasets.engine.traits import Together
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats
-from tarred_datasets.storage.patterns import Paths
+from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.patterns import PathLike, Paths
 from tarred_datasets.text.any_tokenizer import vocabulary_of
-from tarred_datasets.text.line_tokenizer import LineTokenizer
 from tarred_datasets.text.normalise import Warn
-from tarred_datasets.text.transcripts import Transcripts
 
-CostOfLine = str | Callable[[Mapping[str, Any]], float]
-
-_TRANSCRIPTS = Transcripts()
 _CLIPS = (Deferred, np.ndarray, torch.Tensor)
 
 
@@ -46,6 +47,10 @@ class AudioDataset(SpeechDataset):
     `tokenizer` adds `tokens`: it is one of ours, one from transformers, or a function of the line. `pad_values` gives a
     field's padding, or its number for lines that have none. `costs` gives a cost, such as "tokens" for `batch_tokens`,
     as a field or as a function of the line.
+
+    `audio` names several clips of a line in place of the one, as in {"noisy": "audio_filepath", "clean":
+    "target_filepath"}. `frame_labels` names the fields that run along the audio, with their rates: {"units": 50}. Both
+    stay aligned with the main clip through `crops`, `windows`, `trim` and the augmentor.
 
         speech = td.AudioDataset("data/train", sample_rate=16000, fields=["text", "lang"], max_duration=30)
         for batch in td.Loader(speech, batch_duration=600, shuffle=True):
@@ -62,6 +67,8 @@ class AudioDataset(SpeechDataset):
         sample_rate: int,
         fields: Iterable[str] | None = None,
         tokenizer: Any = None,
+        audio: Mapping[str, str] | None = None,
+        frame_labels: Mapping[str, float] | None = None,
         pad_values: Mapping[str, float] | None = None,
         costs: Mapping[str, CostOfLine] | None = None,
         min_duration: float | None = None,
@@ -76,27 +83,95 @@ class AudioDataset(SpeechDataset):
     ) -> None:
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
         featurizer = self._featurizer(sample_rate, False, augmentor)
-        self.tokenizer = tokenizer
-        self._tokenize = None if tokenizer is None else LineTokenizer(tokenizer, _TRANSCRIPTS)
-        self._pad_values = _checked_pad_values(pad_values or {}, self._tokenize)
+        wanted = Wanted.of(audio).adding(fields, tokenizer, frame_labels, pad_values, costs)
         catalog = find_speech(data, manifest, self._storage, self._strict)
         self._read_from(catalog, Selection(catalog.manifest, min_duration, max_duration), featurizer, trim)
-        self._fields = self._choose_fields(fields)
-        self._costs = self._checked_costs(costs or {})
-        self._check_names()
-        # These stay lists even in a batch whose values happen to be all numbers.
-        self._irregular = {field.name for field in self._fields if field.dtype is object}
-        forms = {field.name: field.form for field in self._fields} | ({"tokens": ARRAYS} if self._tokenize else {})
-        self.engine_traits = self._traits(
-            f"audio at {sample_rate} Hz with {dict(sorted(forms.items()))} and pad_values={self._pad_values}",
-            vocabulary=partial(vocabulary_of, tokenizer),
-            columns=self._named_columns(),
-            reads_any_column=self._hands_out_lines(),
-        )
+        self.rows = self.rows.with_clips(wanted.clip_keys)
+        self._crop: int | None = None
+        self._deliver(wanted)
+
+    def crops(self, seconds: float) -> Self:
+        """A dataset with one random part of each clip, `seconds` long, or all of a shorter clip.
+
+        Only that part is decoded. It follows from the seed, the epoch, the sample and its occurrence, so a resumed run
+        gets the same one. Samples have its `offset` in the recording, and no `text` unless `fields` names it.
+
+            for batch in td.Loader(speech.crops(3), batch_size=64, shuffle=True):
+                batch["audio"], batch["offset"]
+        """
+        self._refuse_after_crops("crops")
+        other = self._copy()
+        other._crop = self._frames_in("seconds", seconds)
+        other._deliver(self._wanted)
+        return other
+
+    def windows(self, seconds: float, hop: float | None = None) -> Self:
+        """A dataset of the parts of each clip that are `seconds` long and start `hop` apart, by default `seconds`.
+
+        A clip's last window ends with it, and may be shorter. Only a window's own part is decoded. Samples have its
+        `offset` in the recording, a key such as "talk@30-60", and no `text` unless `fields` names it.
+
+            for batch in td.Loader(meetings.windows(30, hop=25), batch_duration=600):
+                batch["audio"], batch["offset"], batch["key"]
+        """
+        self._refuse_after_crops("windows")
+        if isinstance(self.rows, WindowRows):
+            raise ConfigError("This dataset has windows already. Call windows once, on the dataset of whole clips.")
+        if self._epoch_size:
+            raise ConfigError(
+                "The epoch_size of a resampled dataset counts whole clips. Call windows before resampled."
+            )
+        size = self._frames_in("seconds", seconds)
+        windows = Windows(size, size if hop is None else self._frames_in("hop", hop), self.featurizer.sample_rate)
+        stated = self.rows.histogram("duration")
+        other = self._copy()
+        other.rows = WindowRows(self.rows, windows, None if stated and stated.tops[0] > 0 else self._seconds())
+        other._chosen = None if self._chosen is None else other.rows.rows_of(self._chosen)
+        other._deliver(self._wanted)
+        return other
+
+    def join(
+        self,
+        paths: Paths,
+        on: str = "key",
+        *,
+        fields: Iterable[str] | None = None,
+        tokenizer: Any = None,
+        frame_labels: Mapping[str, float] | None = None,
+        pad_values: Mapping[str, float] | None = None,
+        costs: Mapping[str, CostOfLine] | None = None,
+    ) -> Self:
+        """The same samples, with the fields that side files of JSON lines give them. No tar is touched.
+
+        A side line belongs to the samples that agree with it in `on`, and its fields replace theirs. Missing, unknown
+        and repeated names are reported. The new fields are delivered too, unless `fields` says which to deliver.
+        `frame_labels`, `pad_values` and `costs` add to the dataset's own, and `tokenizer` replaces its own.
+
+            labelled = speech.join("units.jsonl", frame_labels={"units": 50})
+        """
+        if isinstance(self.rows, WindowRows):
+            raise ConfigError(
+                "Windows have no lines of their own to join to. Call join before windows, or write the windows with "
+                "save_manifest, and open that."
+            )
+        other = self._copy()
+        other.rows, names = joined(self.rows, self._chosen, paths, on, self._storage)
+        wanted = self._wanted.adding(fields, tokenizer, frame_labels, pad_values, costs)
+        other._deliver(wanted if fields is not None else wanted.offering(names))
+        return other
+
+    def save_manifest(self, path: PathLike, rename: Mapping[str, str] | None = None) -> None:
+        """Write the lines of these samples, with any joined fields, as a NeMo manifest over the same tars or files.
+
+        `rename` gives fields other names there. A window is written with its own `offset` and `duration`.
+
+            speech.join("predictions.jsonl").save_manifest("relabelled.json", rename={"prediction": "text"})
+        """
+        save_manifest(self.rows, chosen_rows(self), path, rename or {}, self._storage)
 
     def cost(self, name: str) -> Floats:
-        if name in self._costs:
-            given = self._given_cost(name).column(chosen_rows(self))
+        if name in self._wanted.costs:
+            given = np.minimum(self._given_cost(name).column(chosen_rows(self)), self._most(name))
             return longest_after(self.featurizer, given) if name == Cost.DURATION else given
         if name != Cost.TOKENS:
             return super().cost(name)
@@ -106,24 +181,52 @@ class AudioDataset(SpeechDataset):
         return AudioDataset
 
     def _speech_cost(self, name: str) -> ShardCost | None:
-        if name in self._costs:
-            given = self._given_cost(name).by_shard()
+        if name in self._wanted.costs:
+            given = capped(self._given_cost(name).by_shard(), self._most(name))
             return self._augmented_cost(given) if given and name == Cost.DURATION else given
         return self._token_counts().by_shard() if name == Cost.TOKENS else super()._speech_cost(name)
 
+    def _seconds(self) -> Floats:
+        seconds = self.rows.seconds() if isinstance(self.rows, WindowRows) else super()._seconds()
+        return seconds if self._crop is None else np.minimum(seconds, self._most(Cost.DURATION))
+
+    def _column_by_shard(self, name: str) -> ShardCost | None:
+        return capped(super()._column_by_shard(name), self._most(name))
+
+    def _most(self, cost: str) -> float:
+        """What a part costs at most, whatever its line says."""
+        frames = [own for own in (self._reader.crop, self._reader.window) if own]
+        return min(frames) / self._reader.rate if frames and cost in (Cost.DURATION, Cost.SECONDS) else np.inf
+
+    def _given_cost(self, name: str) -> LineCost:
+        return given_cost(self.rows, name, self._wanted.costs[name])
+
     def _token_counts(self) -> LineCost:
-        if self._tokenize is None:
+        if (tokenize := self._wanted.tokenize) is None:
             raise ValueError(
                 'Counting tokens needs a tokenizer, or costs={"tokens": a field or a function of the line}'
             )
-        return token_counts(self.rows, self._tokenize, self.tokenizer, ["of lines", _TRANSCRIPTS])
+        return token_counts(self.rows, tokenize, tokenize.parser, ["of lines", TRANSCRIPTS])
+
+    def _load_together(self, together: Together) -> Sequence[Any] | None:
+        return super()._load_together(together) if self._reader.is_idle else None
+
+    def _loaded(self, row: int, line: Line, member: Member, context: Context) -> Any:
+        if self._reader.is_idle:
+            return super()._loaded(row, line, member, context)
+        augment = partial(self._augmented, line=line, member=member, context=context) if self._changes_clips() else None
+        aligned, part = self._reader.read(line, context, self._channels_of, augment)
+        return self._with_fields(aligned, part, context.source)
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> dict[str, Any]:
-        sample = {"audio": clip, "key": key_in(source, line.lines.key(line.number))}
-        for field in self._fields:
-            sample[field.name] = _TRANSCRIPTS.text(line, None) if field.name == "text" else field.read(line)
-        if self._tokenize is not None:
-            sample["tokens"] = self._tokenize(line)
+        return self._with_fields({"audio": clip}, line, source)
+
+    def _with_fields(self, sample: dict[str, Any], line: Line, source: str | None) -> dict[str, Any]:
+        sample["key"] = key_in(source, line.lines.key(line.number))
+        for field in self._contents.fields:
+            sample[field.name] = TRANSCRIPTS.text(line, None) if field.name == "text" else field.read(line)
+        if self._wanted.tokenize is not None:
+            sample["tokens"] = self._wanted.tokenize(line)
         return sample
 
     def finish(self, sample: dict[str, Any]) -> dict[str, Any]:
@@ -134,99 +237,52 @@ class AudioDataset(SpeechDataset):
             raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
         batch: dict[str, Any] = {}
         for name, values in by_field(samples).items():
-            padding = self._pad_values.get(name, 0)
-            if name == "audio" and all(issubclass(kind, _CLIPS) for kind in set(map(type, values))):
+            padding = self._contents.pad_values.get(name, 0)
+            if name in self._wanted.clips and all(issubclass(kind, _CLIPS) for kind in set(map(type, values))):
                 batch[name], batch[lengths_name(name)] = pad(values, np.float32, allocate, padding)
-            elif name in self._irregular and not isinstance(values[0], np.ndarray | torch.Tensor):
+            elif name in self._contents.irregular and not isinstance(values[0], np.ndarray | torch.Tensor):
                 batch[name] = values
             else:
                 batch |= collate_numeric_field(name, values, allocate, padding)
-        for name in self._pad_values.keys() - batch.keys():
+        for name in self._contents.pad_values.keys() - batch.keys():
             suggestion = arguments.nearest(name, batch)
             warnings.warn(f"pad_values names {name!r}, which no sample of a batch has. {suggestion}", stacklevel=1)
         return batch
 
-    def _choose_fields(self, given: Iterable[str] | None) -> list[Field]:
-        manifest = self.rows.manifest
-        has_text = any(name in manifest.names for name in _TRANSCRIPTS.text_columns)
-        if self._tokenize and self._tokenize.columns and not (has_text or "token_labels" in manifest.names):
-            raise ManifestError(
-                f"No line of {manifest.name} has a 'text' to tokenize. Give the tokenizer as a function of the line."
-            )
-        if given is None:
-            given = ["text"] if has_text else []
-        fields = []
-        for name in dict.fromkeys([given] if isinstance(given, str) else given):
-            if name == "text" and has_text:
-                fields.append(Field(name, VALUES, str))
-            else:
-                self._require_column(name, "fields")
-                fields.append(Field.of(name, self.rows, self._pad_values))
-        return fields
+    def _deliver(self, wanted: Wanted) -> None:
+        """Work out all that follows from the rows, the crop and what is wanted of each line."""
+        rate, windows = self.featurizer.sample_rate, self.rows.windows if isinstance(self.rows, WindowRows) else None
+        self._wanted, self.tokenizer = wanted, wanted.tokenizer
+        self._contents = contents = Contents(wanted, self.rows, bool(self._crop or windows), bool(self.transform))
+        self._reader = AlignedReader(
+            rate,
+            wanted.clips,
+            contents.labels,
+            crop=self._crop,
+            window=windows.size if windows else None,
+            trim=self.trim,
+            whole_clips=self.rows.manifest.whole_clips,
+        )
+        self._reader.require_following(self.featurizer.augmentor, wanted.pad_values)
+        parts = {"crops": self._crop and [self._crop, rate], "windows": windows}
+        self.engine_traits = self._traits(
+            f"audio at {rate} Hz with {contents.forms} and pad_values={contents.pad_values}",
+            vocabulary=partial(vocabulary_of, wanted.tokenizer),
+            identity=tuple(fact for fact in (parts | wanted.identity).items() if fact[1]),
+            columns=(*self._clip_columns(), *contents.columns),
+            reads_any_column=bool(self.transform or wanted.hands_out_lines or type(self).load is not AudioDataset.load),
+            endless=self.engine_traits.endless,
+        )
 
-    def _require_column(self, name: str, argument: str) -> None:
-        manifest = self.rows.manifest
-        if name not in manifest.names:
-            raise ManifestError(
-                f"No line of {manifest.name} has the {name!r} that {argument} names. "
-                f"{arguments.nearest(name, manifest.names)}"
-            )
+    def _frames_in(self, name: str, seconds: float) -> int:
+        rate = self.featurizer.sample_rate
+        if not 1 <= (frames := round(arguments.positive(name, seconds) * rate)) < 1 << 53:
+            raise ValueError(f"{name} must be from one frame at {rate} Hz up to 2**53 of them, got {seconds!r}")
+        return int(frames)
 
-    def _checked_costs(self, costs: Mapping[str, CostOfLine]) -> dict[str, CostOfLine]:
-        if not isinstance(costs, Mapping):
-            raise ValueError(f'costs must be a dict such as {{"tokens": "num_tokens"}}, got {costs!r}')
-        for name, source in costs.items():
-            arguments.one_of("each name in costs", name, [cost.value for cost in Cost])
-            if isinstance(source, str):
-                self._require_column(source, "costs")
-            elif not callable(source):
-                raise ValueError(f"costs[{name!r}] must be a field or a function of the line, got {source!r}")
-        return dict(costs)
-
-    def _check_names(self) -> None:
-        fields = [field.name for field in self._fields]
-        own = ["audio", "key", "tokens"] if self._tokenize else ["audio", "key"]
-        padded = [*own, *(field.name for field in self._fields if field.form == ARRAYS)]
-        if taken := [name for name in fields if name in own or name in map(lengths_name, padded)]:
-            raise ConfigError(
-                f"The field {taken[0]!r} has the name of one of the batch's own. Copy it from context.line under "
-                "another name, in a transform."
-            )
-        # What a transform adds is known only once there is a batch.
-        if self.transform is None and (unknown := [name for name in self._pad_values if name not in (*own, *fields)]):
-            suggestion = arguments.nearest(unknown[0], fields + own)
-            raise ValueError(f"pad_values names {unknown[0]!r}, which is not delivered. {suggestion}")
-
-    def _named_columns(self) -> tuple[str, ...]:
-        fields = (field.name for field in self._fields)
-        costs = (source for source in self._costs.values() if isinstance(source, str))
-        return *self._clip_columns(), *fields, *costs, *(self._tokenize.columns if self._tokenize else ())
-
-    def _hands_out_lines(self) -> bool:
-        """Whether code of the user's is given the whole line."""
-        by_function = self._tokenize is not None and not self._tokenize.columns
-        subclassed = type(self).load is not AudioDataset.load
-        return bool(self.transform or by_function or subclassed or any(map(callable, self._costs.values())))
-
-    def _given_cost(self, name: str) -> LineCost:
-        source = self._costs[name]
-        return LineCost(self.rows, partial(_cost_of, name, source), None if callable(source) else ["field", source])
-
-
-def _cost_of(name: str, source: CostOfLine, line: Line) -> float:
-    """A line's number under a field, the length of its list there, or what a function gives."""
-    value = source(line) if callable(source) else line.get(source)
-    if isinstance(source, str) and isinstance(value, list):
-        value = len(value)
-    if not isinstance(value, numbers.Real | None):
-        raise ManifestError(f"{line.place} gives {value!r:.100} for the cost {name!r}. Give a number.")
-    return np.nan if value is None else float(value)
-
-
-def _checked_pad_values(given: Mapping[str, float], tokenize: LineTokenizer | None) -> dict[str, float]:
-    if not isinstance(given, Mapping) or not all(isinstance(value, numbers.Real) for value in given.values()):
-        raise ValueError(f'pad_values must be a dict of numbers such as {{"labels": -100}}, got {given!r}')
-    return dict(sorted({**({"tokens": tokenize.pad_id} if tokenize else {}), **given}.items()))
+    def _refuse_after_crops(self, method: str) -> None:
+        if self._crop is not None:
+            raise ConfigError(f"This dataset has crops, which differ in every epoch. Call {method} on whole clips.")
 
 
 def _as_tensor(value: Any) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tarred_datasets import arguments
 from tarred_datasets.catalogs.nemo.listed import ListedRows
 from tarred_datasets.catalogs.nemo.pages import LinePages
 from tarred_datasets.engine.lines import FILE_ID, Line
@@ -17,8 +18,6 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import columns
 
 NUMBERS, ARRAYS, VALUES = "numbers", "arrays", "values"
-
-_ABSENT = {"offset": 0.0}  # What it means that a line lacks the field.
 
 
 class Field(NamedTuple):
@@ -35,6 +34,8 @@ class Field(NamedTuple):
 
     @classmethod
     def of(cls, name: str, rows: ListedRows, pad_values: Mapping[str, float]) -> "Field":
+        if name == "offset":  # Every sample has one, whether or not a line says so.
+            return cls(name, NUMBERS, np.float64, absent=pad_values.get(name, 0.0))
         kind = pa.large_string() if name == FILE_ID else rows.schema.field(name).type
         inner = None
         if kind == columns.MIXED or _is_list(kind):
@@ -44,7 +45,7 @@ class Field(NamedTuple):
             return cls(name, VALUES, str if inner is None and kind in (pa.string(), pa.large_string()) else object)
         if inner is not None:
             return cls(name, ARRAYS, dtype, tuple(inner))
-        absent = pad_values.get(name, _ABSENT.get(name))
+        absent = pad_values.get(name)
         whole = absent is None or (math.isfinite(absent) and dtype(absent) == absent)
         return cls(name, NUMBERS, dtype if whole else np.float64, absent=absent)
 
@@ -60,6 +61,15 @@ class Field(NamedTuple):
                 f"in for it: pad_values={{{self.name!r}: -1}}."
             )
         return self.dtype(value).item()
+
+
+def require_column(rows: ListedRows, name: str, argument: str) -> None:
+    manifest = rows.manifest
+    if name not in manifest.names:
+        raise ManifestError(
+            f"No line of {manifest.name} has the {name!r} that {argument} names. "
+            f"{arguments.nearest(name, manifest.names)}"
+        )
 
 
 def _survey(pages: LinePages, name: str) -> pa.Table:
