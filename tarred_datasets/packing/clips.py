@@ -40,6 +40,13 @@ class ClipBytes(NamedTuple):
 _verified: deque[ClipBytes] = deque(maxlen=64)
 
 
+class Found(NamedTuple):
+    """An audio file. `written` is the path that a member's name is made from."""
+
+    written: str
+    source: ClipBytes
+
+
 class FurtherClip(NamedTuple):
     """A clip besides the main one: what a line has under `key`, or at `item` of the list there."""
 
@@ -47,6 +54,10 @@ class FurtherClip(NamedTuple):
     item: int | None
     written: str
     source: ClipBytes
+
+    @property
+    def file(self) -> Found:
+        return Found(self.written, self.source)
 
     @property
     def role(self) -> str:

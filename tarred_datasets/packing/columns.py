@@ -38,7 +38,7 @@ def with_aliases(record: Record, keep_names: bool = False) -> Record:
     """A column is renamed to a key that the line lacks. With `keep_names` it is copied, as `tgt_text` always is."""
     names = {key.casefold(): key for key in record}
     for key, aliases in ALIASES.items():
-        if key in record:
+        if key in record or (keep_names and key == "text" and not record.keys().isdisjoint(TEXT_KEYS)):
             continue
         given = (names[name] for name in aliases if name in names)
         # A list under `words` has their times, and is no transcript.

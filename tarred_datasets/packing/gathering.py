@@ -15,11 +15,11 @@ from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing import columns, segments
 from tarred_datasets.packing.channels import only_channels
 from tarred_datasets.packing.clip_table import ClipTable
-from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, FurtherClip, listing, seconds_in
+from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, Found, FurtherClip, listing, seconds_in
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.measuring import measure
-from tarred_datasets.packing.paths import Finder, Found
+from tarred_datasets.packing.paths import Finder
 from tarred_datasets.packing.scratch import as_key, from_key
 from tarred_datasets.packing.staging import StagedAudio
 from tarred_datasets.storage.files import OpenFiles, describe
@@ -140,14 +140,14 @@ class Gathered:
             warnings.warn(message, stacklevel=3)
 
     def _add(self, record: Record, place: str, main: Found, further: tuple[FurtherClip, ...], keys: set[str]) -> int:
-        if empty := [own.written for own in (main, *further) if not own.source.size]:
+        if empty := [own.written for own in (main, *(clip.file for clip in further)) if not own.source.size]:
             raise ManifestError(f"{empty[0]!r} is empty. Replace the file, or remove the line.")
         offset, duration = seconds_in(record, ("offset",)), seconds_in(record, DURATION_KEYS)
         kept = {key: value for key, value in record.items() if key not in _REWRITTEN}
         main = self._with_channels(main, kept.pop(TRACKS, None))
         tracks = {key: kept.pop(OwnKeys.of(key).tracks, None) for key in {own.key for own in further}}
         further = tuple(
-            FurtherClip(*own[:2], *self._with_channels(Found(*own[2:]), tracks[own.key])) for own in further
+            FurtherClip(own.key, own.item, *self._with_channels(own.file, tracks[own.key])) for own in further
         )
         for own in further:
             if cut := own.own_cut(kept):  # A table gives them as text.

@@ -5,23 +5,15 @@ import re
 import stat
 import unicodedata
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from tarred_datasets.errors import ConfigError, ManifestError
-from tarred_datasets.packing.clips import ClipBytes
+from tarred_datasets.packing.clips import ClipBytes, Found
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import PathLike
 
 WORKING_FOLDER = ""
 
 _PLACEHOLDER = re.compile(r"(?:\$[\w.]+|\$?\{\w+\})/+")  # SpeechBrain's $data_root/ and {data_root}/.
-
-
-class Found(NamedTuple):
-    """`written` is the path that a member's name is made from."""
-
-    written: str
-    source: ClipBytes
 
 
 class Finder:

@@ -1,5 +1,6 @@
 """An offset and a duration from the columns that give a segment by its start and end."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -31,8 +32,13 @@ class Bounds(NamedTuple):
         return " and ".join(repr(name) for name in (self.start, self.end) if name)
 
 
+@functools.lru_cache(1024)
+def _as_bound(key: str) -> re.Match[str] | None:
+    return _BOUND.fullmatch(key.casefold())
+
+
 def bounds_of(record: Record) -> Bounds | None:
-    matches = [(key, own) for key in record if record[key] is not None and (own := _BOUND.fullmatch(key.casefold()))]
+    matches = [(key, own) for key in record if (own := _as_bound(key)) and record[key] is not None]
     if not matches:
         return None
     start = next((key for key, match in matches if match["start"]), None)
@@ -45,44 +51,71 @@ def bounds_of(record: Record) -> Bounds | None:
     )
 
 
-def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) -> Record | None:
-    """The fields that make the line its segment: none if it is that already. None if the bounds say something else.
+class _Unfit(Exception):
+    """Bounds that cannot be the segment. The message goes on from their values."""
 
-    A stated duration decides the unit. Without one the names do, and bounds that do not fit the file are an error.
+
+def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) -> Record | None:
+    """The fields that make the line its segment, which are none if it is that already.
+
+    Bounds that do not fit are an error, unless the line says without them which audio it has. Then the result is None.
     """
+    try:
+        return _segment(record, bounds, describe)
+    except _Unfit as why:
+        duration = seconds_in(record, DURATION_KEYS)
+        if duration and (record.get("offset") is not None or describe().seconds <= duration + _OVERSHOOT):
+            return None
+        values = " and ".join(f"{name} {record[name]!r}" for name in (bounds.start, bounds.end) if name)
+        raise ManifestError(
+            f"it has {values}, {why}. Correct them, rename them to say their unit (start_time and end_time, start_ms "
+            "and end_ms, or start_sample and end_sample), or drop them."
+        ) from None
+
+
+def _segment(record: Record, bounds: Bounds, describe: Callable[[], Probe]) -> Record:
     duration, offset = seconds_in(record, DURATION_KEYS), seconds_in(record, ("offset",))
-    start = _number(record[bounds.start]) if bounds.start else offset
-    end = _number(record[bounds.end]) if bounds.end else 0.0
-    is_open = not bounds.end or record[bounds.end] in _TO_THE_END or (bounds.unit == "samples" and start == end)
-    if start is None or end is None or (end < start and not is_open):
-        return _unusable(record, bounds, "which are no segment")
-    if start == end and end and not is_open:
-        return _unusable(record, bounds, "which leave no audio")
+    if duration and offset:
+        return {}  # The line places itself in full.
+    start, count = _start_and_count(record, bounds, offset)
     whole = describe()
-    count = round(end - start, 9) if end > start else 0  # No count means to the end.
-    units = [bounds.unit]
-    if duration and count:
-        spans = {unit: _seconds(count, unit, whole) for unit in (bounds.unit, "seconds", "samples", "ms")}
-        units = [unit for unit, span in spans.items() if abs(span - duration) <= min(_AGREEMENT, duration / 2)]
-    elif start % 1 or end % 1:
-        units = ["seconds" if bounds.unit == "samples" else bounds.unit]
-    if not units:
-        return None
-    first, length = _seconds(start, units[0], whole), _seconds(count, units[0], whole)
-    if first_of(record, ("offset",)) is not None and (duration or offset) and abs(first - offset) > _AGREEMENT:
-        return {} if duration and offset else None  # The line places itself, and the bounds are about its origin.
+    unit = _unit(bounds, start, count, duration, whole)
+    first, length = _seconds(start, unit, whole), _seconds(count, unit, whole)
     reach = first + (length or duration)
     if first and reach > whole.seconds and abs((length or duration) - whole.seconds) <= _AGREEMENT:
         return {}  # The file has been cut out of a longer one already.
+    if first_of(record, ("offset",)) is not None and abs(first - offset) > _AGREEMENT:
+        raise _Unfit(f"which do not start at its offset, {offset:g}")
     if first >= whole.seconds or reach > whole.seconds + _OVERSHOOT or 0 < length < _SHORTEST:
-        return _unusable(record, bounds, f"which as {units[0]} do not fit a file of {whole.seconds:g} s")
+        raise _Unfit(f"which as {unit} do not fit a file of {whole.seconds:g} s")
     return {"offset": first} | ({"duration": length} if length else {})
+
+
+def _start_and_count(record: Record, bounds: Bounds, offset: float) -> tuple[float, float]:
+    """In the line's own unit. A count of 0 goes to the end of the file."""
+    start = _number(record[bounds.start]) if bounds.start else offset
+    if start is not None and (bounds.end is None or record[bounds.end] in _TO_THE_END):
+        return start, 0
+    end = _number(record[bounds.end]) if bounds.end else None
+    if start is None or end is None or end < start:
+        raise _Unfit("which are no segment")
+    if end and start == end and bounds.unit != "samples":  # To SpeechBrain it means the rest of the file.
+        raise _Unfit("which leave no audio")
+    return start, round(end - start, 9)
+
+
+def _unit(bounds: Bounds, start: float, count: float, duration: float, whole: Probe) -> str:
+    """The one in which the bounds span the stated duration, or without that the one that their names suggest."""
+    if not (duration and count):
+        return "seconds" if bounds.unit == "samples" and (start % 1 or count % 1) else bounds.unit
+    for unit in (bounds.unit, "seconds", "samples", "ms"):
+        if abs(_seconds(count, unit, whole) - duration) <= min(_AGREEMENT, duration / 2):
+            return unit
+    raise _Unfit("which do not span its duration")
 
 
 def _number(value: Any) -> float | None:
     """A spreadsheet may have a comma for the point."""
-    if value in _TO_THE_END:
-        return 0.0
     found = number(value.replace(",", ".") if isinstance(value, str) else value)
     return found if found == found else 0.0
 
@@ -91,13 +124,3 @@ def _seconds(amount: float, unit: str, whole: Probe) -> float:
     if unit == "samples":
         return whole._replace(frames=int(amount)).seconds
     return amount / 1000 if unit == "ms" else amount
-
-
-def _unusable(record: Record, bounds: Bounds, why: str) -> None:
-    """A line with a duration can do without them."""
-    if not seconds_in(record, DURATION_KEYS):
-        values = " and ".join(f"{name} {record[name]!r}" for name in (bounds.start, bounds.end) if name)
-        raise ManifestError(
-            f"it has {values}, {why}. Correct them, rename them to say their unit (start_time and end_time, start_ms "
-            "and end_ms, or start_sample and end_sample), or drop them."
-        )

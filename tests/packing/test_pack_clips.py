@@ -86,6 +86,7 @@ def test_the_made_up_duration_of_a_separation_recipe_cuts_nothing(tmp_path, line
         lambda clip: clip,
         lambda clip: torch.from_numpy(clip)[None],
         lambda clip: (clip, RATE),
+        lambda clip: clip.tolist(),
         lambda clip: {"array": clip, "sampling_rate": RATE},
         lambda clip: {"bytes": encode(clip, format="FLAC"), "path": None},
         encode,
@@ -94,14 +95,14 @@ def test_the_made_up_duration_of_a_separation_recipe_cuts_nothing(tmp_path, line
 @pytest.mark.parametrize("main", ["audio", "noisy"])
 def test_a_second_clip_in_memory_is_a_member_and_not_numbers(tmp_path, form, main):
     samples = [
-        {main: form(noisy), "target": form(clean), "sample_rate": RATE, "text": "a", "vector": np.ones(192, "float32")}
+        {main: form(noisy), "target": form(clean), "sample_rate": RATE, "text": "a", "voice": np.ones(192, "float32")}
         for noisy, clean in zip(NOISY, CLEAN, strict=True)
     ]
     packed = td.pack(samples, tmp_path / "out", workers=1)
     assert_clips(packed, "audio_filepath", NOISY)
     assert_clips(packed, "target", CLEAN)
     assert len(members(packed)) == 8
-    assert read_lines(packed.manifest)[0]["vector"] == [1.0] * 192
+    assert read_lines(packed.manifest)[0]["voice"] == [1.0] * 192
 
 
 def test_a_long_array_that_may_be_audio_is_not_written_as_numbers_in_silence(tmp_path):

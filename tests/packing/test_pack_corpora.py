@@ -73,10 +73,11 @@ def refusal(source, **options):
         rows("wavs/{n}.wav\t0\t0\t{t}", "path\tstart\tstop\ttext\n"),
         rows("u{n}\twavs/long.wav:{a}:16000\t16000\t{t}\tspk", "id\taudio\tn_frames\ttgt_text\tspeaker\n"),
         rows("wavs/{n}.wav| {t}", "path|text\n"),
+        rows("wavs/{n}.wav|{t}", "sep=|\nTitle\npath|text\n"),
     ],
 )
 def test_columns_place_and_transcribe_the_audio(tmp_path, table):
-    check(write(tmp_path, {"t.tsv": table}))
+    check(write(tmp_path, {"t.csv": table}))
 
 
 def test_bounds_in_samples_are_exact(tmp_path):
@@ -94,6 +95,7 @@ def test_bounds_in_samples_are_exact(tmp_path):
     [
         ("path,start,end\nwavs/long.wav,16000,32000", "line 2: it has start '16000' and end '32000', which as seconds"),
         ("path,start,stop\nwavs/long.wav,1,2", "as samples do not fit a file of 3 s.*start_time and end_time"),
+        ("path;start;stop;duration\nwavs/long.wav;16.000;32.000;1", "which do not span its duration"),
         ("path,start,end\nwavs/long.wav,2,1", "which are no segment"),
         ("path,start,end\nwavs/long.wav,2,0", "which are no segment"),
         ("path,start,end\nwavs/long.wav,0:01,0:02", "which are no segment"),
@@ -103,7 +105,7 @@ def test_bounds_in_samples_are_exact(tmp_path):
         ('text,path\n"a,wavs/0.wav\nc",wavs/2.wav', "line 2: a quote opens here"),
         ("id,audio\nu,feats/u.npy", "holds features, not audio"),
         ("wavs/0.wav|3|Hello there", "names its columns, such as path.speaker.text"),
-        ("0|a|b|a", "line 1: it is not ID.text"),
+        ("0|a|a|b", "line 1: it is not ID.text"),
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, table, message):

@@ -4,33 +4,41 @@ import os
 
 from tarred_datasets.catalogs.folders import Located
 from tarred_datasets.catalogs.lengths import STATED
-from tarred_datasets.catalogs.lhotse.lines import CHANNEL_FILES
 from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS
 from tarred_datasets.catalogs.nemo.layout import TAR_KEY
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, files_of
 from tarred_datasets.catalogs.nemo.matching import is_audio, whole_recording
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
+from tarred_datasets.catalogs.sidecars import SidecarManifest
+from tarred_datasets.catalogs.tar_clips import SAMPLE_ID
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
-from tarred_datasets.packing.clips import MAIN, ClipBytes, FurtherClip, placed
+from tarred_datasets.packing.clips import MAIN, ClipBytes, Found, FurtherClip, placed
 from tarred_datasets.packing.columns import CLIP_ENDINGS, as_json, audio_paths
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
-from tarred_datasets.packing.paths import Found
 from tarred_datasets.packing.walking import each_row, portable
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 
-_OF_THE_CATALOG = (CHANNEL_FILES, CHANNEL_PATHS, TAR_KEY, STATED, "_sample_id")
+_OF_THE_CATALOG = (CHANNEL_PATHS, TAR_KEY, STATED, SAMPLE_ID)
 
 
 def gather_tars(located: Located, gathered: Gathered) -> None:
-    rows = located.rows()
+    rows = _samples(located) if located.manifests is None else located.rows()
     gathered.inputs += [shard.location for shard in located.shards.shards]
     gathered.faults += located.missing_shards(rows)
     _gather(rows, gathered)
+
+
+def _samples(located: Located) -> ListedRows:
+    """The rows of tars without a manifest, where X.noisy.wav and X.clean.wav are one."""
+    needed = () if located.has_transcripts() else None
+    lines = SidecarManifest(located.shards.shards, located.storage, True, needed, as_samples=True)
+    catalog = ManifestTars(lines, located.shards, located.storage, strict=False)
+    return catalog.rows(Selection(catalog.manifest))
 
 
 def gather_catalog(catalog: ListedCatalog, gathered: Gathered) -> None:
@@ -58,7 +66,7 @@ def _add(rows: ListedRows, row: int, files: OpenFiles, gathered: Gathered) -> No
     main, *channels = files_of(members, AUDIO) or [rows.main(members)]
     place = f"{main}" if in_tars else rows.place(row)
     try:
-        name = None
+        name = line.get(SAMPLE_ID)
         if not in_tars:
             record = {"id": line[FILE_ID]} | {key: as_json(key, value) for key, value in record.items()}
             name = line[FILE_ID] if main.name or "offset" not in record else None  # Else others may share the file.

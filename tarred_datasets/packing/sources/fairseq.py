@@ -10,15 +10,15 @@ from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import universal_lines
-from tarred_datasets.packing.clips import MAIN, ClipBytes
+from tarred_datasets.packing.clips import MAIN, ClipBytes, Found
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
-from tarred_datasets.packing.paths import WORKING_FOLDER, Found
+from tarred_datasets.packing.paths import WORKING_FOLDER
 from tarred_datasets.storage.files import File, OpenFiles, describe
 from tarred_datasets.storage.patterns import with_compressed
 
 _PART = re.compile(r"(.+\.(\w+)):([0-9]{1,18}):([0-9]{1,18})")
-_CLIP_AND_FRAMES = re.compile(r"([^\t]+)\t\s*[0-9]+\s*")
+_CLIP_AND_FRAMES = re.compile(r"([^\t]+)\t\s*[0-9.]+\s*")
 _LISTS = with_compressed(".tsv")
 
 

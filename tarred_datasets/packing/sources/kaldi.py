@@ -9,9 +9,10 @@ from tarred_datasets.catalogs.nemo.fields import TRACKS, number
 from tarred_datasets.errors import ConfigError, ManifestError, Unreachable
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import universal_lines
+from tarred_datasets.packing.clips import Found
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
-from tarred_datasets.packing.paths import WORKING_FOLDER, Found
+from tarred_datasets.packing.paths import WORKING_FOLDER
 from tarred_datasets.storage.fetch import pipes
 from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Member

@@ -16,26 +16,25 @@ from tarred_datasets.storage.patterns import with_compressed
 
 _LISTS = with_compressed(".csv", ".txt")
 _TRIED_LINES = 10
+_CELLS = re.compile("[|,;\t]")
 _WORD = re.compile(r"[a-z]+|[^\W\d_]")  # In scripts without spaces, a character.
 
 
 def is_ljspeech(file: File, gathered: Gathered) -> bool:
-    """Whether its first line has no header, and one of its first lines names a clip before a bar."""
+    """Whether one of its first lines names a clip before a bar, and none before it is a header."""
     if not file.location.lower().endswith(_LISTS):
         return False
-    head = list(itertools.islice(filter(str.strip, universal_lines(file)), _TRIED_LINES))
-    names = [line.partition("|")[0].strip() for line in head if "|" in line]
-    if not names or "|" not in head[0] or _is_header(head[0], gathered):
-        return False
-    return any(is_audio(name) or gathered.finder.look_for(f"{name}.wav", _folders(file)) for name in names)
+    for line in itertools.islice(filter(str.strip, universal_lines(file)), _TRIED_LINES):
+        name, *texts = (cell.strip() for cell in line.split("|"))
+        if texts and (is_audio(name) or gathered.finder.look_for(f"{name}.wav", _folders(file))):
+            return True
+        if any(_names_the_audio(cell.strip(' "'), gathered) for cell in _CELLS.split(line.strip())):
+            break
+    return False
 
 
-def _is_header(line: str, gathered: Gathered) -> bool:
-    names = [name.strip().strip('"') for name in line.split("|")]
-    known = (
-        name in gathered.rename or name.casefold() in ALIASES[MAIN] or name.endswith(CLIP_ENDINGS) for name in names
-    )
-    return any(known) and not is_audio(names[0])
+def _names_the_audio(column: str, gathered: Gathered) -> bool:
+    return column in gathered.rename or column.casefold() in ALIASES[MAIN] or column.casefold().endswith(CLIP_ENDINGS)
 
 
 def gather_ljspeech(file: File, gathered: Gathered) -> None:
@@ -46,7 +45,7 @@ def gather_ljspeech(file: File, gathered: Gathered) -> None:
             continue
         with gathered.line_at(place := f"{file.location}, line {line}"):
             name, *texts = (cell.strip() for cell in text.split("|"))
-            if not 1 <= len(texts) <= 2:
+            if not texts or any(texts[2:]):
                 raise ManifestError(
                     "it is not ID|text or ID|text|normalized text. Correct it, or give the file a header that "
                     "names its columns, such as path|speaker|text."

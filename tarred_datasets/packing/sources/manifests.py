@@ -9,7 +9,7 @@ from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.formats.json_lines import Record, records
 from tarred_datasets.formats.tables import table_records, with_decimal_points
 from tarred_datasets.packing.clips import MAIN
-from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, TEXT_KEYS, audio_paths, may_hold_clips, with_aliases
+from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, audio_paths, may_hold_clips, with_aliases
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import WORKING_FOLDER
 from tarred_datasets.packing.sources import fairseq, speechbrain
@@ -57,12 +57,8 @@ def _json_lines(file: File, gathered: Gathered) -> Iterator[tuple[str, Record]]:
     lines = speechbrain.entries(file) or ((f"line {at}", own) for at, own in records(file, faults=gathered.faults))
     for where, record in lines:
         record = gathered.renamed(record)
-        if first_of(record, PATH_KEYS) is None:
-            yield where, with_aliases(record)
-        elif record.keys().isdisjoint(TEXT_KEYS):  # NeMo's configs may name any field as the text, so all stay.
-            yield where, with_aliases(record, keep_names=True)
-        else:
-            yield where, record
+        # NeMo's configs may name any field as the text, so its manifests keep them all.
+        yield where, with_aliases(record, keep_names=first_of(record, PATH_KEYS) is not None)
 
 
 def _with_main_clip(record: Record) -> Record:

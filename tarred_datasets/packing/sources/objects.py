@@ -14,11 +14,11 @@ from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS, is_audio
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import decode_text
-from tarred_datasets.packing.clips import MAIN, FurtherClip
+from tarred_datasets.packing.clips import MAIN, Found, FurtherClip
 from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, as_json, audio_paths, with_aliases
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
-from tarred_datasets.packing.paths import WORKING_FOLDER, Found
+from tarred_datasets.packing.paths import WORKING_FOLDER
 from tarred_datasets.packing.staging import samples_of
 from tarred_datasets.storage.member import Member
 
@@ -27,7 +27,8 @@ _MAIN_KEYS = ("audio", *ALIASES[MAIN], *sorted(AUDIO_EXTENSIONS))
 _AUDIO_WORDS = re.compile(r"(.*[_.])?(audio|wav|waveform|speech|voice|noisy|clean|noise|mix|mixture|reference|rir)\d*")
 _MOST_CHANNELS = 16
 _FEWEST_FRAMES = 100
-_DOUBTFUL_VALUES = 8000  # Half a second at 16 kHz, and more than an embedding has.
+_LONGEST_EMBEDDING = 2048
+_DOUBTFUL_VALUES = 8000  # Half a second at 16 kHz.
 
 
 def gather_samples(source: Any, columns: Sequence[str] | None, gathered: Gathered) -> None:
@@ -61,8 +62,9 @@ def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
         if other == key or (other not in ALIASES[MAIN] and _is_clip(other, value, audio, record, place, gathered)):
             own_rate = next(filter(None, (record.get(f"{other}_{own}") for own in ("rate", *_RATE_KEYS))), rate)
             clips = [(None, main)] if other == key and not channels else stored(value, other, own_rate)
-            further += [FurtherClip(other, item, *own) for item, own in clips]
-            record[other] = None  # The member's name takes its place.
+            role = os.path.splitext(other)[0] if is_audio(other) else other  # WebDataset's "clean.wav".
+            further += [FurtherClip(role, item, *own) for item, own in clips]
+            del record[other]
     record = with_aliases({own: as_json(own, value) for own, value in record.items()})
     gathered.add_listed(record, place, main, [WORKING_FOLDER], further)
 
@@ -109,14 +111,14 @@ def _is_clip(key: str, value: Any, main: Any, record: Record, place: str, gather
     """
     if key in gathered.keep_paths:
         return False
-    if _is_surely_audio(key, value) or (_is_array(value) and key in gathered.clips.further_keys):
+    if _is_surely_audio(key, value):
         return True
-    if not _is_array(value) or not re.search("float|int16", str(value.dtype)):
+    if not (frames := _frames(value)):
         return False
-    is_as_long = max(value.shape) == _frames(main) and max(value.shape) >= _FEWEST_FRAMES
-    if is_as_long or any(f"{key}_{own}" in record for own in _RATE_KEYS):
+    is_as_long = frames == _frames(_samples_in(main)) and frames >= _FEWEST_FRAMES
+    if is_as_long or key in gathered.clips.further_keys or any(f"{key}_{own}" in record for own in _RATE_KEYS):
         return True
-    if max(value.shape) >= _DOUBTFUL_VALUES:
+    if frames >= _DOUBTFUL_VALUES:
         advice = f"If it is audio, give it as (samples, rate), or add '{key}_sample_rate'."
         gathered.doubt(place, f"{key!r} is a long array, which is written into the manifest as numbers. {advice}")
     return False
@@ -129,23 +131,17 @@ def _is_surely_audio(key: str, value: Any) -> bool:
         data = value.get("bytes")
         is_file = value.keys() == {"bytes", "path"} and is_audio(str(value["path"]))
         return is_file or _is_audio_file(data) or ("array" in value and bool(_stated_rate(value)))
-    if _is_array(value):
-        return max(value.shape) >= _FEWEST_FRAMES and bool(_AUDIO_WORDS.fullmatch(key.casefold()))
-    return bool(_stated_rate(value)) or _is_audio_file(value)
+    if _frames(value) > _LONGEST_EMBEDDING:
+        return bool(_AUDIO_WORDS.fullmatch(key.casefold()))
+    return bool(_stated_rate(value) and _frames(value[0]) >= _FEWEST_FRAMES) or _is_audio_file(value)
 
 
 def _is_audio_file(value: Any) -> bool:
     return isinstance(value, bytes | bytearray) and format_of(Member.of_bytes(bytes(value), "")) is not None
 
 
-def _is_array(value: Any) -> bool:
-    """Samples, perhaps of several channels. Features have more rows and columns than that."""
-    shape = getattr(value, "shape", ())
-    return len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MOST_CHANNELS)
-
-
 def _is_list_of_clips(value: Any) -> bool:
-    kinds = str | os.PathLike | bytes | Mapping
+    kinds = (str, os.PathLike, bytes, Mapping)
     return isinstance(value, list) and bool(value) and all(isinstance(own, kinds) for own in value)
 
 
@@ -156,9 +152,18 @@ def _stated_rate(audio: Any) -> Any:
     return audio[1] if is_pair else None
 
 
-def _frames(audio: Any) -> int | None:
-    samples = audio.get("array") if isinstance(audio, Mapping) else audio[0] if _stated_rate(audio) else audio
-    return max(samples.shape) if _is_array(samples) else None
+def _samples_in(audio: Any) -> Any:
+    return audio.get("array") if isinstance(audio, Mapping) else audio[0] if _stated_rate(audio) else audio
+
+
+def _frames(value: Any) -> int:
+    """The length of what could be samples, and otherwise 0. Labels have another type, and features more columns."""
+    if isinstance(value, list) and value:
+        is_channels = len(value) <= _MOST_CHANNELS and not isinstance(value[0], float)
+        return min(map(_frames, value)) if is_channels else len(value) if isinstance(value[0], float) else 0
+    shape = getattr(value, "shape", ())
+    is_signal = len(shape) == 1 or (len(shape) == 2 and min(shape) <= _MOST_CHANNELS)
+    return int(max(shape)) if is_signal and re.search("float|int16", str(value.dtype)) else 0
 
 
 def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> Found:
@@ -169,8 +174,8 @@ def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> F
         name = os.path.splitext(os.path.basename(path))[0] if path else name
         extension = path.rpartition(".")[2] if path and is_audio(path) else extension
         audio = next((audio[own] for own in ("bytes", "array", "path") if audio.get(own) is not None), None)
-    elif _stated_rate(audio):
-        audio = audio[0]
+    else:
+        audio = _samples_in(audio)
     if isinstance(audio, str | os.PathLike):
         return gathered.finder.find(os.fspath(audio), [WORKING_FOLDER])
     if isinstance(audio, bytes | bytearray):
@@ -184,7 +189,10 @@ def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> F
 
 def _encoded(audio: Any, rate: Any) -> bytes:
     """WAV in 16 bits if that is exact, and else in float32."""
-    samples = np.asarray(audio.detach().cpu().numpy() if hasattr(audio, "detach") else audio)
+    try:
+        samples = np.asarray(audio.detach().cpu().numpy() if hasattr(audio, "detach") else audio)
+    except ValueError:
+        raise ManifestError("its channels differ in length. Pad them, or give each a column of its own.") from None
     known_type = samples.dtype.name in ("int16", "int32") or samples.dtype.kind == "f"
     if not known_type or samples.ndim not in (1, 2):
         raise ManifestError(f"its audio is {samples.dtype} of shape {samples.shape}. Give floats, int16 or a file.")
