@@ -54,7 +54,10 @@ def _formatter(request: Request, name: str, tokenizer: Any) -> Any:
             f"NeMo's prompt formatter needs one of NeMo's tokenizers, got a {type(tokenizer).__name__} of "
             f"{type(tokenizer).__module__}. Pass tokenizer=model.tokenizer, or none."
         )
-    return kind(tokenizer, request.model.get("prompt_defaults"))
+    try:
+        return kind(tokenizer, request.model.get("prompt_defaults"))
+    except AssertionError as error:
+        raise request.model.error(f"prompt_defaults does not fit the format {name!r}. NeMo says: {error}") from error
 
 
 def _tokenizer(request: Request, section: Section) -> Any:

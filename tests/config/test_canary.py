@@ -11,7 +11,9 @@ from omegaconf import OmegaConf
 from prompted import model_config, prompt_fields, prompted_source, tokenizer_section
 
 import tarred_datasets as td
+from tarred_datasets.datasets.speech.line_costs import LineCost
 from tarred_datasets.datasets.speech.prompts import Prompts
+from tarred_datasets.plan.course import sizes
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SECTION = {"use_lhotse": True, "batch_size": 4, "num_workers": 0, "text_field": "answer", "shuffle": False}
@@ -150,6 +152,37 @@ def test_tokens_are_counted_again_only_when_they_may_have_changed(config, tmp_pa
 
 
 @pytest.mark.slow
+def test_large_data_is_planned_without_a_count_for_every_row_in_memory(config, monkeypatch):
+    monkeypatch.setattr(sizes, "LARGE", 1)
+    monkeypatch.delattr(LineCost, "column")
+    config["train_ds"] |= {"prompt_format": "canary2", "batch_tokens": 80}
+    shapes = [batch.prompted_transcript.shape for batch in td.from_config(config)]
+    assert sum(shape[0] for shape in shapes) == 12
+    assert max(shape.numel() for shape in shapes) <= 80
+
+
+@pytest.mark.slow
+def test_a_format_of_ones_own_comes_with_its_formatter(config):
+    class Own(peer("nemo.collections.common.prompts.canary2").Canary2PromptFormatter):
+        NAME = "own"
+
+        def encode_dialog(self, turns):
+            turns[0]["slots"]["itn"] = "yes"
+            return super().encode_dialog(turns)
+
+    tokenizer = model_of(config).tokenizer
+    batch = next(iter(td.from_config(config | {"prompt_format": "own"}, tokenizer=Own(tokenizer))))
+    assert (batch.prompt == tokenizer.spl_token_to_id("itn")).sum() == 4
+
+
+@pytest.mark.slow
+def test_a_cut_has_the_length_of_the_augmented_clip(config):
+    config["train_ds"] |= {"perturb_speed": True, "truncate_duration": 0.5}
+    batch = next(iter(td.from_config(config)))
+    assert [cut.num_samples for cut in batch.cuts] == batch.audio_lens.tolist()
+
+
+@pytest.mark.slow
 def test_a_line_that_makes_no_prompt_is_named_or_skipped(config, tmp_path):
     def load(name, change, **keys):
         source = prompted_source(tmp_path / name, fields=lambda index: prompt_fields(index) | change(index))
@@ -162,14 +195,18 @@ def test_a_line_that_makes_no_prompt_is_named_or_skipped(config, tmp_path):
     assert len(rows(load("skip", lambda index: {"pnc": 7} if index == 0 else {}, on_error="skip"))) == 11
     manifest = Path(config["train_ds"]["manifest_filepath"])
     manifest.write_text(manifest.read_text().replace('"text"', '"words"'))
-    with pytest.warns(UserWarning, match="every transcript is empty.*text_field"):
+    with pytest.warns(UserWarning, match="has a transcript under 'text'.*answer"):
         td.from_config(config, overrides=["train_ds.text_field=null"])
     switches = rows(load("switch", lambda index: {"pnc": index % 2 == 0}))
     assert switches == rows(load("text", lambda index: {}))
 
 
 @pytest.mark.slow
-def test_a_tokenizer_that_the_formatter_cannot_use_is_refused(config):
+def test_what_the_formatter_cannot_use_is_refused(config):
+    with pytest.raises(td.ConfigError, match=r"prompt_defaults does not fit the format 'canary2'.*'task'"):
+        td.from_config(config | {"prompt_defaults": [{"role": "user", "slots": {"task": "asr"}}]})
+    with pytest.raises(td.ConfigError, match="enable_chunking=True"):
+        td.from_config(config, overrides=["+train_ds.enable_chunking=true"])
     with pytest.raises(td.ConfigError, match="needs one of NeMo's tokenizers"):
         td.from_config(
             config, tokenizer=td.SentencePieceTokenizer(f"{config['tokenizer']['langs']['en']['dir']}/tokenizer.model")

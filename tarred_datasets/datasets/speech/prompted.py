@@ -1,6 +1,5 @@
 """Speech with prompts, as NeMo's multitask models (Canary) take it."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,18 +44,7 @@ class PromptedDataset(LhotseStyleDataset):
             batch_format=f"{prompts.formatter.NAME} prompts, {self.featurizer.sample_rate} Hz",
             columns=(*self.engine_traits.columns, *prompts.fields),
         )
-        self._check_lines()
-
-    def _check_lines(self) -> None:
-        """What is wrong with a whole source shows before the run starts."""
-        manifest = self.rows.manifest
-        if manifest.names.keys().isdisjoint(self._transcripts.text_columns):
-            warnings.warn(
-                f"No line of {manifest.name} has a {self._transcripts.text_field!r}, so every transcript is empty. If "
-                "they are under another key, such as answer, name it in text_field.",
-                stacklevel=1,
-            )
-        if self._strict:
+        if self._strict:  # What is wrong with a whole source shows before the run starts.
             line = self._tags.on(self.rows.line(0))
             self._prompts.tokens(self._prompts.cut(line, self._transcripts, line.lines.key(line.number), 1, 1), line)
 
