@@ -1,3 +1,5 @@
+import importlib
+import math
 import os
 import re
 import signal
@@ -31,6 +33,35 @@ def test_wav2vec2_hears_the_same_from_tars_and_from_files():
     from_tars, from_files = map(float, re.findall(r"(\S+)%", output))
     assert from_tars == from_files < 30
     assert "Transcripts that differ: 0" in output
+
+
+def test_fine_tuning_lowers_whispers_word_error_rate():
+    peer("jiwer")
+    peer("accelerate")
+    needs_asterisk()
+    output = example("finetune_whisper.py", "--steps", 6, "--batch-size", 4, "--held-out", 8)
+    before, after = map(float, re.findall(r"^WER \w+: +(\S+)%", output, re.MULTILINE))
+    assert after < before
+
+
+def test_a_speech_llm_batch_is_within_its_cap_and_only_answers_are_labels(tmp_path, monkeypatch):
+    peer("transformers")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    script = importlib.import_module("speech_llm_batch")
+    chat = script.Chat()
+    tokenizer, batches = chat.tokenizer, list(script.make_loader(tmp_path, chat, 400))
+    assert sum(len(batch["key"]) for batch in batches) == 152
+    assert 360 < max(batch["input_ids"].numel() for batch in batches) <= 400
+    for batch in batches:
+        for row, text in enumerate(batch["text"]):
+            ids, labels, length = (batch[name][row] for name in ("input_ids", "labels", "input_ids_lengths"))
+            learnt = labels != -100
+            assert tokenizer.decode(labels[learnt]) == f"{text}<|im_end|>"
+            assert labels[learnt].equal(ids[learnt])
+            assert tokenizer.decode(ids[:length][~learnt[:length]]).endswith("<|im_start|>assistant\n")
+            assert batch["attention_mask"][row].tolist() == [at < length for at in range(len(ids))]
+            assert (ids == chat.audio_id).sum() == math.ceil(batch["audio_lengths"][row] / 1280)
+    assert "152 clips" in example("speech_llm_batch.py")
 
 
 def test_speakers_are_told_apart():
