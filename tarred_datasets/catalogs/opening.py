@@ -11,6 +11,7 @@ from tarred_datasets.catalogs.nemo.loose import LooseFiles
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
+from tarred_datasets.catalogs.parquet.catalog import open_parquet
 from tarred_datasets.catalogs.sidecars import SidecarManifest
 from tarred_datasets.catalogs.webdataset import SampleRows
 from tarred_datasets.engine.catalog import Catalog
@@ -33,11 +34,20 @@ class _ByExtension(SampleRows):
 
 
 def open_in_place(data: Data, manifest: Paths | None, storage: Storage, strict: bool) -> ListedCatalog | None:
-    """Speech in a format that has its own lines: a `Catalog` or Lhotse's cuts. None for NeMo's layout or plain tars."""
-    if isinstance(data, Catalog):
-        _require_no_manifest(data, manifest)
-        return AsSpeech(data)
-    return open_cuts(data, manifest, storage, strict)
+    """Speech in a format that has its own lines: a `Catalog`, Lhotse's cuts or Parquet. None for any other.
+
+    Every function here asks this first, so a new format of that kind is added here alone.
+    """
+    if not isinstance(data, Catalog):
+        if (cuts := open_cuts(data, manifest, storage, strict)) is not None:
+            return cuts
+        # With a manifest a folder means its tars, so it is not listed for Parquet.
+        if data is None or (manifest is not None and ".parquet" not in str(data)):
+            return None
+        if (data := open_parquet(data, storage, strict)) is None:
+            return None
+    _require_no_manifest(data, manifest)
+    return AsSpeech(data)
 
 
 def open_speech(
@@ -49,9 +59,8 @@ def open_speech(
     parse_func: ParseFunc | None = None,
 ) -> ListedCatalog:
     """Just what is named: without tars the clips are loose, and without a manifest they need a key of `needed`."""
-    # A function that parses the lines says that they are no format of ours.
-    is_parsed = parse_func is not None and manifests is not None and not isinstance(tars, Catalog)
-    if not is_parsed and (catalog := open_in_place(tars, manifests, storage, strict)) is not None:
+    is_users_own = parse_func is not None and manifests is not None and not isinstance(tars, Catalog)
+    if not is_users_own and (catalog := open_in_place(tars, manifests, storage, strict)) is not None:
         return catalog
     assert not isinstance(tars, Catalog)
     if manifests is not None:
@@ -72,8 +81,7 @@ def find_speech(data: Data, manifest: Paths | None, storage: Storage, strict: bo
     found = _find(data, manifest, storage, strict)
     if not isinstance(found, Located):
         return found
-    lines = SidecarManifest(found.shards.shards, storage, strict, () if found.has_transcripts() else None)
-    return ManifestTars(lines, found.shards, storage, strict)
+    return _from_sidecars(found, () if found.has_transcripts() else None, strict)
 
 
 def find_rows(data: Data, manifest: Paths | None, storage: Storage, strict: bool) -> Rows:
@@ -85,7 +93,7 @@ def find_rows(data: Data, manifest: Paths | None, storage: Storage, strict: bool
     if isinstance(found, Located):
         if not found.has_transcripts():
             return _ByExtension(found.shards, storage, strict)
-        found = ManifestTars(SidecarManifest(found.shards.shards, storage, strict), found.shards, storage, strict)
+        found = _from_sidecars(found, (), strict)
     return found.rows(Selection(found.manifest))
 
 
@@ -108,6 +116,11 @@ def _find(data: Data, manifest: Paths | None, storage: Storage, strict: bool) ->
             )
         return located
     return ManifestTars(read_manifest(located.manifests, storage), located.shards, storage, strict)
+
+
+def _from_sidecars(located: Located, needed: Sequence[str] | None, strict: bool) -> ListedCatalog:
+    lines = SidecarManifest(located.shards.shards, located.storage, strict, needed, as_samples=True)
+    return ManifestTars(lines, located.shards, located.storage, strict)
 
 
 def _from_manifest(path: Paths, storage: Storage, strict: bool) -> ListedCatalog:

@@ -7,9 +7,9 @@ import click
 from click.core import ParameterSource
 
 if TYPE_CHECKING:
-    from tarred_datasets.catalogs.folders import Located
     from tarred_datasets.engine.dataset import Dataset
     from tarred_datasets.engine.loader.loader import Loader
+    from tarred_datasets.tools.in_place import Found
 
 
 def dataset_or_config(command: Callable[..., None]) -> Callable[..., None]:
@@ -29,21 +29,22 @@ def names_config(dataset: str, section: str, overrides: Sequence[str], options: 
     return True
 
 
-def find_dataset(dataset: str, manifest: Any, storage_options: Any, cache_dir: str | None = None) -> "Located":
-    from tarred_datasets.catalogs.folders import locate
+def find_dataset(dataset: str, manifest: Any, storage_options: Any, cache_dir: str | None = None) -> "Found":
     from tarred_datasets.storage.access import Storage
+    from tarred_datasets.tools.in_place import find
 
-    return locate(dataset, manifest, Storage(cache_dir, storage_options))
+    return find(dataset, manifest, Storage(cache_dir, storage_options))
 
 
 def open_speech(dataset: str, manifest: str | None, tokenizer: str | None, **options: Any) -> "Dataset":
     from tarred_datasets.datasets.speech.to_text import TarredAudioToBPEDataset, TarredAudioToCharDataset
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer
+    from tarred_datasets.tools.in_place import InPlace
 
     located = find_dataset(dataset, manifest, options["storage_options"])
-    if located.metadata is not None:
+    if not isinstance(located, InPlace) and located.metadata is not None:
         raise click.UsageError(f"{dataset} holds text. Give the config that loads it, or --length for token files.")
-    files = located.paths, located.manifests
+    files = (dataset, manifest) if isinstance(located, InPlace) else (located.paths, located.manifests)
     if tokenizer is None:
         return TarredAudioToCharDataset(*files, None, 16000, parser="base", **options)
     return TarredAudioToBPEDataset(*files, SentencePieceTokenizer(tokenizer), 16000, **options)

@@ -51,11 +51,11 @@ def _print(facts: dict[str, Any], tallies: list[str]) -> None:
 
     unit = facts["unit"]
     total = f"{facts['hours']:,.2f} hours" if "hours" in facts else f"{facts[unit]:,} {unit}"
-    line(
-        f"{facts['kind'].capitalize()}: {facts['samples']:,} samples, {total}, "
-        f"in {facts['shards']:,} shards ({size(facts['bytes_on_disk'])})"
-    )
+    stored = f" ({size(facts['bytes_on_disk'])})" if facts["bytes_on_disk"] else ""
+    line(f"{facts['kind'].capitalize()}: {facts['samples']:,} samples, {total}, in {facts['shards']:,} shards{stored}")
     report_filtered(facts["filtered"])
+    for note in facts["notes"]:
+        line(f"Note: {note}")
     line(f"\n{'':22}" + "".join(f"{name:>12}" for name in facts["lengths"]))
     spreads = {f"{unit} per sample": facts["lengths"], "samples per shard": facts["per_shard"]["samples"]}
     for name, spread in (spreads | {f"{unit} per shard": facts["per_shard"]["length"]}).items():

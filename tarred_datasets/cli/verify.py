@@ -44,7 +44,7 @@ def verify(
     storage_options: Any,
     **options: Any,
 ) -> None:
-    """List all that is wrong with DATASET: a folder, or tars and their MANIFEST.
+    """List all that is wrong with DATASET: a folder, Lhotse's cuts, Parquet, or tars and their MANIFEST.
 
     Exits with 0 if it is clean, 1 on findings, and 2 if it could not be checked.
 
@@ -55,16 +55,21 @@ def verify(
     """
     from tarred_datasets.packing.executor import Executor
     from tarred_datasets.packing.scratch import Scratch
+    from tarred_datasets.tools.in_place import InPlace
     from tarred_datasets.tools.verify import verify
+    from tarred_datasets.tools.verify_in_place import verify_in_place
 
     with _as_misuse(), Scratch.opened() as scratch:
         located = find_dataset(dataset, [*manifests, *filter(None, [manifest])] or None, storage_options)
-        if located.manifests is None and (write_good or labels):
+        if isinstance(located, InPlace) and write_good:
+            raise Misuse("--write-good writes NeMo's manifests, not Lhotse's cuts or Parquet. Use on_error=\"skip\".")
+        if not isinstance(located, InPlace) and located.manifests is None and (write_good or labels):
             raise Misuse("--labels and --write-good need a manifest, and none was found. Name it.")
         if write_good and os.path.exists(write_good):
             raise Misuse(f"{write_good!r} exists already. Remove it, or choose another name.")
         allowed = _labels(labels, located.storage)
-        verdict = verify(located, allowed, workers=Executor(workers), scratch=scratch, **options)
+        options |= {"labels": allowed, "workers": Executor(workers), "scratch": scratch}
+        verdict = verify_in_place(located, **options) if isinstance(located, InPlace) else verify(located, **options)
         totals = verdict.totals() | ({"good_lines": _write(verdict.good_lines(), write_good)} if write_good else {})
         (_print_json if as_json else _print)(totals, verdict.described())
     click.get_current_context().exit(1 if totals["counts"] else 0)
@@ -126,6 +131,8 @@ def _print(report: dict[str, Any], findings: Iterator[dict[str, Any]]) -> None:
         f"Checked {report['shards']:,} shards ({report['shards_with_checksums']:,} with checksums), "
         f"{report['members']:,} members and {lines}."
     )
+    for note in report["notes"]:
+        line(f"Note: {note}")
     counts = ", ".join(f"{count:,} {kind}" for kind, count in report["counts"].items())
     line(f"Found: {counts}." if counts else "Nothing is wrong.")
     if "good_lines" in report:

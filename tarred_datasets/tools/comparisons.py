@@ -7,15 +7,14 @@ from collections.abc import Iterator
 
 from tarred_datasets.packing.scratch import Scratch, as_key, from_key
 from tarred_datasets.storage.files import File
-from tarred_datasets.tools.checks import Checked
-from tarred_datasets.tools.findings import Finding, FindingTable, Heading
-from tarred_datasets.tools.usable_lines import UsableLines
+from tarred_datasets.tools.clip_checks import Checked
+from tarred_datasets.tools.findings import Finding, FindingTable, Heading, LinePlaces
 
 _FORMATS = (("mixed_rate", "rate", "Hz"), ("mixed_channels", "channels", "channel(s)"))
 
 
 class SeenClips:
-    def __init__(self, shards: list[File], lines: UsableLines | None, by_content: bool, scratch: Scratch) -> None:
+    def __init__(self, shards: list[File], lines: LinePlaces | None, by_content: bool, scratch: Scratch) -> None:
         self._shards, self._lines, self._by_content, self._scratch = shards, lines, by_content, scratch
         self._table = scratch.table("shard, line, name, scope, identity, rate, channels")
         self._scopes: dict[str, int] = {}

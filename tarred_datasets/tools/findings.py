@@ -4,7 +4,7 @@ import enum
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from tarred_datasets.packing.scratch import Scratch
 
@@ -17,6 +17,17 @@ class Finding(NamedTuple):
     line: int = -1
     shard: str | None = None
     member: str | None = None
+
+
+class LinePlaces(Protocol):
+    """The lines that findings are about."""
+
+    def __len__(self) -> int: ...
+
+    def place(self, line: int) -> str: ...
+
+    def origin(self, line: int) -> tuple[str, int]:
+        """The line's file, and its number there."""
 
 
 class Heading(enum.IntEnum):

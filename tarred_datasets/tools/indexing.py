@@ -16,24 +16,28 @@ from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import File, OpenFiles, peek
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.writing import Folder
+from tarred_datasets.tools.in_place import Found, InPlace
 
 
 def build_indexes(
-    located: Located, beside: bool, checksums: bool, workers: Executor, share: tuple[int, int] = (0, 1)
+    located: Found, beside: bool, checksums: bool, workers: Executor, share: tuple[int, int] = (0, 1)
 ) -> list[int]:
     """Index a share of the shards, beside them or in the storage's cache. Return the count of each one's members.
 
-    Part 0 then makes the catalog.
+    Part 0 then makes the catalog. That of a format that is read in place is only ever in the cache.
     """
     part, parts = share
-    shards, storage = located.shards.shards[part::parts], located.storage
+    tars = located.tars() if isinstance(located, InPlace) else located.shards.shards
+    if beside and not tars:
+        raise ConfigError("Nothing is stored beside Parquet or cuts over files. Give --cache-dir to fill a cache.")
+    shards, storage = tars[part::parts], located.storage
     if piped := [shard.location for shard in shards if shard.size < 0]:
         raise ConfigError(f"{piped[0]} is read anew in each run, so it cannot be indexed. Save it as a file.")
     work = partial(_store, storage, checksums) if beside else partial(_cache, storage)
     results = workers.map("Indexing", work, shards, [1] * len(shards))
     if damage := [result for result in results if isinstance(result, str)]:
         raise ShardError("\n".join([f"{len(damage)} shard(s) are damaged, and the rest are indexed:", *damage]))
-    if part == 0:
+    if part == 0 and not isinstance(located, InPlace):
         _build_catalog(located, beside)
     return list(map(int, results))
 

@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,13 +24,15 @@ from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.npy import PICKLE_SUFFIXES, as_tokens, describe_npy
 from tarred_datasets.formats.pickles import unpickle
-from tarred_datasets.packing.walking import pages_of
+from tarred_datasets.packing.walking import each_row, pages_of
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.progress import progress_bar
+from tarred_datasets.tools.fields import TARGET_KEYS, has_target, untranscribed_note
+from tarred_datasets.tools.in_place import Found, InPlace
 from tarred_datasets.tools.lengths import Lengths
 
 _BINS = 20
@@ -57,6 +59,7 @@ class Survey:
     tallies: dict[str, Counter[str]] = field(default_factory=dict)
     fixed: str | None = None  # Why a cap on the padded size does not apply.
     rows: ListedRows | None = None  # Of speech.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def cap(self) -> str:
@@ -129,16 +132,19 @@ class Survey:
             "per_shard": {"samples": _spread(np.diff(self.bounds)), "length": _spread(self.per_shard())},
             **{name: dict(tally.most_common()) for name, tally in self.tallies.items()},
             "suggestions": self.suggestions(),
+            "notes": self.notes,
         }
 
 
 @contextlib.contextmanager
-def survey(located: Located) -> Iterator[Survey]:
+def survey(located: Found) -> Iterator[Survey]:
     with tempfile.TemporaryFile() as file:
         yield _survey(located, Lengths(file))
 
 
-def _survey(located: Located, lengths: Lengths) -> Survey:
+def _survey(located: Found, lengths: Lengths) -> Survey:
+    if isinstance(located, InPlace):
+        return _in_place(located, lengths)
     sizes = [max(shard.size, 0) for shard in located.shards.shards]
     if located.metadata is not None:
         return _text(located, Metadata(located.metadata, located.storage), sizes, lengths)
@@ -149,6 +155,14 @@ def _survey(located: Located, lengths: Lengths) -> Survey:
     lengths.extend(rows.sizes())
     why = "these samples have no durations; give the Loader a batch_size"
     return Survey("samples", "bytes", lengths, rows.shard_bounds, sizes, rows.filtered, {"extensions": extensions}, why)
+
+
+def _in_place(found: InPlace, lengths: Lengths) -> Survey:
+    """Cuts over files are one shard, whose bytes are not counted."""
+    rows = found.rows()
+    used = np.flatnonzero(np.diff(rows.shard_bounds))
+    sizes = [max(file.size, 0) if (file := rows.shards[shard]) else 0 for shard in used.tolist()]
+    return replace(_speech(rows, sizes, lengths), bounds=np.append(rows.shard_bounds[used], len(rows)))
 
 
 def _speech(rows: ListedRows, sizes: list[int], lengths: Lengths) -> Survey:
@@ -176,7 +190,11 @@ def _speech(rows: ListedRows, sizes: list[int], lengths: Lengths) -> Survey:
     if "characters" in tallies:  # Equal counts are then listed by code.
         tallies["characters"] = Counter(dict(sorted(tallies["characters"].items())))
     bounds = np.append(rows.shard_bounds[:-2], len(rows))  # Lines without a shard count with the last.
-    return Survey("speech", "seconds", lengths, bounds, sizes, dict(filtered), tallies, rows=rows)
+    has_targets = any(key in rows.manifest.names for key in TARGET_KEYS) and any(
+        has_target(rows.line(row)) for row in each_row(rows)
+    )
+    notes = [] if has_targets else [untranscribed_note(rows.manifest.names)]
+    return Survey("speech", "seconds", lengths, bounds, sizes, dict(filtered), tallies, rows=rows, notes=notes)
 
 
 def _characters(text: str) -> dict[str, int]:

@@ -4,12 +4,14 @@ import bisect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Iterator
+import pickle
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set, number_in
+from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_path_list, is_set, number_in
 from tarred_datasets.catalogs.nemo.layout import AMBIGUOUS, NOT_GIVEN, Layout, shards_by_id
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest, combine
 from tarred_datasets.errors import ManifestError
@@ -19,7 +21,8 @@ from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File
-from tarred_datasets.tools.checks import Listed
+from tarred_datasets.tools.clip_checks import Listed
+from tarred_datasets.tools.fields import further_part, further_paths, has_target
 from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 
 
@@ -34,15 +37,18 @@ class UsableLines:
     ) -> None:
         self.files, self._findings, self._scratch = files, findings, scratch
         self._table = scratch.table(
-            "line INTEGER PRIMARY KEY, number INTEGER, grouped INTEGER, path TEXT, start REAL, seconds REAL, skipped"
+            "line INTEGER PRIMARY KEY, number INTEGER, grouped INTEGER, path TEXT, start REAL, seconds REAL, "
+            "further BLOB, skipped"
         )
+        self.has_targets = False
+        self.keys: dict[str, Any] = {}  # Of the lines before the first that has a transcript or a label.
         self._bounds, self._group_bounds = [0], [0]  # The lines and the groups before each file.
         self._group_ids: list[float] = []
         self._layout: Layout | None = None
         self._shard_of: Callable[[int, int], int] = lambda line, group: NOT_GIVEN
         for file in files:
             added = scratch.executemany(
-                f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?, ?)", self._read(file, labels)
+                f"INSERT INTO {self._table} VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self._read(file, labels)
             )
             self._bounds.append(len(self) + max(added.rowcount, 0))
             self._group_bounds.append(len(self._group_ids))
@@ -75,7 +81,7 @@ class UsableLines:
         """The lines of each shard. Those that no shard has become findings."""
         self._scratch.define("shard_of", self._shard_of)
         rows = self._scratch.execute(
-            f"SELECT max(shard_of(line, grouped), -1) AS shard, grouped, line, path, start, seconds, skipped "
+            f"SELECT max(shard_of(line, grouped), -1) AS shard, grouped, line, path, start, seconds, further, skipped "
             f"FROM {self._table} ORDER BY shard, line"
         )
         done = 0
@@ -86,8 +92,15 @@ class UsableLines:
                 continue
             yield from ([] for _ in range(done, shard))
             yield [
-                Listed(line, path, _or_nan(start), _or_nan(seconds), bool(skipped))
-                for _, _, line, path, start, seconds, skipped in own
+                Listed(
+                    line,
+                    path,
+                    _or_nan(start),
+                    _or_nan(seconds),
+                    bool(skipped),
+                    pickle.loads(further) if further else (),
+                )
+                for _, _, line, path, start, seconds, further, skipped in own
             ]
             done = shard + 1
         yield from ([] for _ in range(done, count))
@@ -111,13 +124,16 @@ class UsableLines:
                 self._findings.add([Finding("bad_line", f"{file.location}, line {number}: {error}")], Heading.LINES)
                 continue
             skipped = is_set(record.get("_skipme"))
-            if labels is not None and not skipped and (outside := _outside(record, labels)):
-                message = f"Its text has characters that are not labels: {', '.join(map(repr, outside))}."
-                self._findings.add([Finding("characters", message, line)], Heading.LINES)
+            if labels is not None and not skipped:
+                self._findings.add(outside_labels(record, labels, line), Heading.LINES)
+            if not self.has_targets:
+                self.has_targets = has_target(record)
+                self.keys |= record
+            further = [(key, own, *further_part(record, key)) for key, own in further_paths(record)]
             group = groups.setdefault(None if math.isnan(shard_id) else shard_id, len(self._group_ids))
             if group == len(self._group_ids):
                 self._group_ids.append(shard_id)
-            yield line, number, group, path, offset, duration, skipped
+            yield line, number, group, path, offset, duration, pickle.dumps(further) if further else None, skipped
             line += 1
         self._findings.add((Finding("bad_line", fault) for fault in malformed), Heading.LINES)
 
@@ -146,6 +162,7 @@ def _or_nan(seconds: float | None) -> float:
 def _usable(record: Record) -> tuple[str, float, float, float]:
     """The path, duration, offset and shard ID."""
     path = first_of(record, PATH_KEYS)
+    path = path[0] if is_path_list(path) else path
     if not isinstance(path, str | int):
         raise ManifestError("it has no 'audio_filepath'. Add the clip's path as text.")
     if record.keys().isdisjoint(DURATION_KEYS):
@@ -160,11 +177,13 @@ def _is_usable(record: Record) -> bool:
         return False
 
 
-def _outside(record: Record, labels: Collection[str]) -> list[str]:
+def outside_labels(record: Mapping[str, Any], labels: Collection[str], line: int) -> Iterator[Finding]:
     text = first_of(record, ("text", "normalized_text")) or ""
     spans = (
         [span.get("str", "") if isinstance(span, dict) else span for span in text] if isinstance(text, list) else [text]
     )
     words = [word for span in spans for word in str(span).split(" ")]
     used = {character for word in words if word not in labels for character in word}
-    return sorted((used | {" "} if len(words) > len(spans) else used).difference(labels))
+    if outside := sorted((used | {" "} if len(words) > len(spans) else used).difference(labels)):
+        message = f"Its text has characters that are not labels: {', '.join(map(repr, outside))}."
+        yield Finding("characters", message, line)

@@ -15,9 +15,11 @@ from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.scratch import Scratch
 from tarred_datasets.storage.patterns import MANIFESTS
-from tarred_datasets.tools.checks import Checked, Listed, ShardCheck
+from tarred_datasets.tools.checks import ShardCheck
+from tarred_datasets.tools.clip_checks import Checked, ClipCheck, Listed
 from tarred_datasets.tools.comparisons import SeenClips
-from tarred_datasets.tools.findings import Finding, FindingTable, Heading
+from tarred_datasets.tools.fields import untranscribed_note
+from tarred_datasets.tools.findings import Finding, FindingTable, Heading, LinePlaces
 from tarred_datasets.tools.usable_lines import UsableLines
 
 
@@ -26,11 +28,12 @@ class Verdict:
     """It can be read for as long as its scratch database is open."""
 
     findings: FindingTable
-    manifest: UsableLines | None
+    manifest: LinePlaces | None
     shards: int
     shards_with_checksums: int = 0
     members: int = 0
     damaged_shards: set[int] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)  # What is no fault, but may be a surprise.
 
     def totals(self) -> dict[str, Any]:
         return {
@@ -39,6 +42,7 @@ class Verdict:
             "members": self.members,
             "lines": None if self.manifest is None else len(self.manifest),
             "counts": dict(self.findings.counts()),
+            "notes": self.notes,
         }
 
     def described(self) -> Iterator[dict[str, Any]]:
@@ -47,13 +51,14 @@ class Verdict:
             file, number = None, None
             if self.manifest is not None and line >= 0:
                 file, number = self.manifest.origin(line)
-                message = f"{file}, line {number}: {message}"
+                message = f"{self.manifest.place(line)}: {message}"
             yield {"kind": kind, "message": message, "manifest": file, "line": number, "shard": shard, "member": member}
 
     def good_lines(self) -> Iterator[Record]:
+        assert isinstance(self.manifest, UsableLines)
         bad_lines = self.findings.bad_lines()
         next_bad = next(bad_lines, None)
-        for line, (shard, record) in enumerate(self.manifest.records() if self.manifest is not None else ()):
+        for line, (shard, record) in enumerate(self.manifest.records()):
             if line == next_bad:
                 next_bad = next(bad_lines, None)
             elif not is_set(record.get("_skipme")):
@@ -86,12 +91,17 @@ def verify(
         if checked.damaged:
             verdict.damaged_shards.add(shard)
 
-    checks = (ShardCheck(*pair, storage, quick, by_content, tolerance) for pair in zip(shards, listed, strict=True))
+    checks = (
+        ShardCheck(shard, lines, storage, ClipCheck(shard.location, quick, by_content, tolerance))
+        for shard, lines in zip(shards, listed, strict=True)
+    )
     workers.run("Verifying", ShardCheck.run, checks, [1] * len(shards), note)
     findings.add(_incomplete(located, manifest), Heading.FOLDER)
     if located.metadata is not None:
         findings.add(_foreign(located, Metadata(located.metadata, storage)), Heading.FOLDER)
     clips.compare(findings)
+    if manifest is not None and len(manifest) and not manifest.has_targets:
+        verdict.notes.append(untranscribed_note(manifest.keys))
     return verdict
 
 

@@ -89,7 +89,7 @@ def test_every_fault_is_listed_and_the_good_lines_load(faulty):
 
 
 def test_the_quick_mode_decodes_nothing(faulty, monkeypatch):
-    monkeypatch.setattr("tarred_datasets.tools.checks.decode", None)
+    monkeypatch.setattr("tarred_datasets.tools.clip_checks.decode", None)
     needs_decoding = {("undecodable", 9), ("undecodable", 10), ("undecodable", 13)}
     assert verify(faulty, "--quick", "--labels", json.dumps(LABELS), "--workers", 1) == EXPECTED - needs_decoding
 

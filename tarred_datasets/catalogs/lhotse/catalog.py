@@ -1,15 +1,16 @@
 """The join of cuts with their audio, which is in the tars of their shard or in files of its own."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tarred_datasets.catalogs.lhotse.finding import Fields
-from tarred_datasets.catalogs.lhotse.lines import CHANNEL_FILES, RECORDING
+from tarred_datasets.catalogs.lhotse.lines import RECORDING
 from tarred_datasets.catalogs.lhotse.manifest import CutManifest, audio_by_cut, audio_tars
-from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS
+from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, channel_name
 from tarred_datasets.catalogs.nemo.pages import SKIPME
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.lines import FILE_ID, Line
@@ -29,9 +30,9 @@ _REMEMBERED_URLS = 4096
 
 
 class _Matched(NamedTuple):
-    """`places` has each row's member in `index`, or None."""
+    """`places` has each row's member in `tar`, or None."""
 
-    index: Index
+    tar: Index
     places: list[int | None]
 
 
@@ -56,16 +57,20 @@ class Cuts(ListedCatalog):
         return [tars.get(RECORDING) for tars in self.tars]
 
     def members(self, shard: int, row: int) -> Mapping[str, Span]:
+        return self.members_under(self.manifest.clips, shard, row)
+
+    def members_under(self, keys: Iterable[str], shard: int, row: int) -> Mapping[str, Span]:
+        """The main clip, and the custom recordings among those keys. No other tar is touched."""
         line, spans = self.line(shard, row), {}
-        main = line.get(CHANNEL_FILES) or line["audio_filepath"]
-        clips = [(AUDIO, RECORDING, main), *((key, key, line.get(key)) for key in self.manifest.clips)]
+        main = line.get(CHANNEL_PATHS) or line["audio_filepath"]
+        clips = [(AUDIO, RECORDING, main), *((key, key, line.get(key)) for key in keys if key in self.manifest.clips)]
         for name, field, paths in clips:
             if paths is None:
                 continue
             if field in self.tars[shard]:
                 spans[name] = self._in_tar(shard, field, row, line)
             elif isinstance(paths, list):
-                spans |= {f"{name}.{at}": self._in_file(path, line) for at, path in enumerate(paths)}
+                spans |= {channel_name(name, at): self._in_file(path, line) for at, path in enumerate(paths)}
             else:
                 spans[name] = self._in_file(str(paths), line)
         return spans
@@ -73,7 +78,7 @@ class Cuts(ListedCatalog):
     def rows(self, selection: Selection[Any]) -> ListedRows:
         refused = self.manifest.refused
         counts = {SKIPME: selection.filtered[SKIPME] - refused, UNSUPPORTED: refused} if refused else {}
-        rows = ListedRows(self, selection, counts)
+        rows = _CutRows(self, selection, counts).with_clips(self.manifest.clips)
         rows.filtered = {reason: count for reason, count in rows.filtered.items() if count}
         return rows
 
@@ -113,3 +118,10 @@ class Cuts(ListedCatalog):
             why = getattr(error, "strerror", error)
             raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
         return Span(file, 0, file.size)
+
+
+class _CutRows(ListedRows):
+    catalog: Cuts
+
+    def spans(self, shard: int, number: int) -> Mapping[str, Span]:
+        return self.catalog.members_under(self.clip_keys, shard, number)

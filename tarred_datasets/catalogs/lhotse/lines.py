@@ -1,19 +1,18 @@
 """A cut as a manifest line: where its audio lies, and what its supervisions and custom fields say."""
 
 import math
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
-from tarred_datasets.audio.decode import Probe
-from tarred_datasets.catalogs.nemo.fields import is_set, number
+from tarred_datasets.audio.decode import as_seconds
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, OwnKeys, is_set, number
 from tarred_datasets.catalogs.nemo.pages import SKIPME
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.storage import urls
 
 RECORDING = "recording"
-CHANNEL_FILES = "_channel_files"
-"""The column with all paths of a cut whose channels lie in several files. `audio_filepath` has the first."""
+CHANNEL_FILES = CHANNEL_PATHS
 
 _RENDER = "Store its samples with Lhotse's CutSet.save_audios or CutSet.to_shar."
 _REMEDIES = {
@@ -111,17 +110,17 @@ def _placed(cut: Record, is_in_tar: bool) -> Record:
     if start or abs(recording["duration"] - duration) * rate >= 1:
         line["offset"] = _exact(start, rate)
     if len(source.paths) > 1:
-        line[CHANNEL_FILES] = source.paths
-    return line if source.channels is None else line | {"_channels": source.channels}
+        line[CHANNEL_PATHS] = source.paths
+    return line if source.channels is None else line | {TRACKS: source.channels}
 
 
 def _further_clip(key: str, custom: Record, name_in_tar: str | None) -> Record:
     source = _Files([name_in_tar]) if name_in_tar else _source(custom[key], custom.get(f"{key}_channel_selector"))
     line: Record = {key: source.paths if len(source.paths) > 1 else source.paths[0]}
-    stem = key.removesuffix("_filepath")
+    own = OwnKeys.of(key)
     if custom.get(f"{key}_unaligned"):
-        line |= {f"{stem}_offset": 0.0, f"{stem}_duration": 0.0}
-    return line if source.channels is None else line | {f"_{stem}_channels": source.channels}
+        line |= {own.offset: 0.0, own.duration: 0.0}
+    return line if source.channels is None else line | {own.tracks: source.channels}
 
 
 def _source(recording: Record, channels: int | list[int] | None) -> _Files:
@@ -172,7 +171,7 @@ def _supervised(supervisions: list[Record]) -> Record:
     return line | {"supervisions": supervisions}
 
 
-def _shared(records: list[Record]) -> Mapping[str, Any]:
+def _shared(records: list[Record]) -> Record:
     """The keys on whose value all records that have them agree."""
     if len(records) == 1:
         return records[0]
@@ -198,4 +197,4 @@ def _frames(seconds: float, rate: int) -> int:
 def _exact(seconds: float, rate: int) -> float:
     """The seconds that give Lhotse's count of samples when truncated, as ours are: these, if they do."""
     frames = _frames(seconds, rate)
-    return seconds if int(seconds * rate) == frames else Probe(rate, 1, frames).seconds
+    return seconds if int(seconds * rate) == frames else as_seconds(frames, rate)

@@ -10,7 +10,7 @@ from tarred_datasets.audio.decode import open_recording
 from tarred_datasets.catalogs.folders import Located, is_manifest, locate
 from tarred_datasets.catalogs.members import Members
 from tarred_datasets.catalogs.nemo.selection import Selection
-from tarred_datasets.catalogs.opening import find_speech
+from tarred_datasets.catalogs.opening import find_speech, open_in_place
 from tarred_datasets.catalogs.tokens.metadata import Metadata
 from tarred_datasets.datasets.speech.audio import AudioDataset
 from tarred_datasets.datasets.tokens.sentences import TarredSentenceDataset, TarredTranslationDataset
@@ -33,8 +33,9 @@ def plain_loader(
     data: str, manifest: str | None, sample_rate: int | None, storage_options: Any, **caps: float | None
 ) -> Loader:
     storage = Storage(None, storage_options)
+    in_place = open_in_place(data, manifest, storage, strict=False) is not None
     lists_clips = is_manifest(data) and not urls.base_name(data).startswith("metadata")  # They may be in no tar.
-    located = None if lists_clips else locate(data, manifest, storage)
+    located = None if in_place or lists_clips else locate(data, manifest, storage)
     dataset: Dataset
     if located is None or located.metadata is None:
         if caps["batch_tokens"]:

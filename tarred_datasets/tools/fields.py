@@ -1,0 +1,49 @@
+"""What the tools tell from a line's keys: which may name further clips, and whether any has a transcript."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, PATH_KEYS, OwnKeys, is_path_list, number
+from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
+from tarred_datasets.catalogs.nemo.matching import is_audio
+from tarred_datasets.text.transcripts import Transcripts
+
+TARGET_KEYS = (*Transcripts().text_columns, "token_labels", *LABEL_KEYS)
+"""Where datasets look for a transcript or a label."""
+
+
+def has_target(record: Mapping[str, Any]) -> bool:
+    """A `target` that names a clip is no label."""
+    values = (record.get(key) for key in TARGET_KEYS)
+    return any(value not in (None, "") and not (isinstance(value, str) and is_audio(value)) for value in values)
+
+
+def untranscribed_note(keys: Iterable[str]) -> str:
+    shown = ", ".join(key for key in keys if not key.startswith("_"))
+    return (
+        f"No line has a transcript or a label. The columns are: {shown}. If one of them holds it, pack the data "
+        "again with --rename COLUMN=text, or name it in td.AudioDataset's fields."
+    )
+
+
+def further_paths(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each key and path that is named as audio is, besides the main clip's first file."""
+    for key, value in record.items():
+        if is_path_list(value):
+            own = CHANNEL_PATHS if key in PATH_KEYS else key
+            yield from ((own, path) for path in value if own == CHANNEL_PATHS or is_audio(path))
+        elif isinstance(value, str) and key not in PATH_KEYS and is_audio(value):
+            yield key, value
+
+
+def further_part(record: Mapping[str, Any], key: str) -> tuple[float, float]:
+    """The offset and duration that a further clip must have, or NaN. Only a channel must be as long as the line."""
+    offset, duration = map(record.get, ("offset", "duration") if key == CHANNEL_PATHS else OwnKeys.of(key)[:2])
+    if offset is None and duration is None:
+        offset = record.get("offset")
+    return _or_nan(number(offset)), _or_nan(number(duration))
+
+
+def _or_nan(seconds: float | None) -> float:
+    return math.nan if seconds is None else seconds
