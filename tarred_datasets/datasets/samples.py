@@ -17,6 +17,7 @@ from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.dicts import by_field, collate_field
 from tarred_datasets.engine.collation.padding import Allocate, require_same_inner_shape
 from tarred_datasets.engine.context import Context
+from tarred_datasets.engine.costs import ShardCost
 from tarred_datasets.engine.deferred import realise
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.formats import by_extension
@@ -65,6 +66,9 @@ class TarredSampleDataset(TarredDataset):
 
     def cost(self, name: str) -> Floats:
         return self.rows.sizes() if name == "length" else super().cost(name)
+
+    def _cost_by_shard(self, name: str) -> ShardCost | None:
+        return self.rows.sizes_by_shard() if name == "length" and self._has_cost(TarredSampleDataset.cost) else None
 
     def load(self, row: int, member: Member, context: Context) -> dict[str, Any]:
         members = context.members
