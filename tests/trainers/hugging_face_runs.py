@@ -54,8 +54,13 @@ def make(model, run, train=None, held_out=None, *, options=None, given=None, kin
 
 
 def scores(data, run):
-    trainer = make(whisper(), run, options={"batch_duration": 0.3}, predict_with_generate=True, generation_max_length=6)
+    def shapes(prediction):
+        return {"shapes": [own.shape for own in (prediction.inputs, prediction.losses)]}
+
+    settings = {"predict_with_generate": True, "generation_max_length": 6, "include_for_metrics": ["inputs", "loss"]}
+    trainer = make(whisper(), run, options={"batch_duration": 0.3}, given={"compute_metrics": shapes}, **settings)
     outputs = [trainer.predict(dataset) for dataset in (speech(data), speech(data).select([7]))]
+    assert outputs[1].metrics["test_shapes"] == [(1, 4, FRAMES), (1,)]
     return [(own.keys, own.predictions.tolist(), own.label_ids.tolist(), own.metrics["test_loss"]) for own in outputs]
 
 

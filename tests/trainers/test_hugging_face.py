@@ -227,6 +227,24 @@ def test_metrics_get_the_key_of_each_row_and_no_stand_in_for_an_unreadable_clip(
     assert rows == [(key, speech.get(key)["tokens"][1:].tolist()) for key in KEYS if key not in ("u2", "u4", "u5")]
 
 
+def test_an_encoder_decoder_can_smooth_its_labels(runs, data, tmp_path):
+    plain, smoothed = (runs.make(runs.whisper(), tmp_path, label_smoothing_factor=own) for own in (0, 1e-6))
+    expected = plain.evaluate(runs.speech(data))["eval_loss"]
+    assert smoothed.evaluate(runs.speech(data))["eval_loss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_classifier_gets_the_field_label_in_the_order_of_the_dataset(runs, transformers, tmp_path):
+    folder = corpus(tmp_path, [9], extra=lambda index: {"label": index % 2}).manifest.parent
+    model = transformers.WhisperForAudioClassification(runs.whisper().config)
+    trainer = runs.make(model, tmp_path / "run", options={"batch_duration": 0.2}, eval_do_concat_batches=False)
+    speech = td.AudioDataset(folder, sample_rate=16000, fields=["label"])
+    apart = trainer.predict(speech)
+    assert np.concatenate(apart.label_ids).tolist() == [int(key[1:]) % 2 for key in apart.keys]
+    trainer.args.eval_do_concat_batches = True
+    logits, labels, _ = trainer.predict(speech)
+    assert (logits.shape, labels.tolist()) == ((9, 2), [index % 2 for index in range(9)])
+
+
 def test_a_collator_and_a_loss_of_the_users_are_used(runs, transformers, tokens, tmp_path):
     def collate(samples):
         return transformers.default_data_collator(samples) | {"note": "not for the model"}
@@ -260,3 +278,11 @@ def test_what_cannot_work_is_refused(runs, transformers, data, tmp_path, monkeyp
     monkeypatch.setattr("tarred_datasets.trainers.hugging_face.attach.transformers.__version__", "4.57.6")
     with pytest.raises(td.ConfigError, match=r"needs transformers>=5\.\d+,<6, but 4\.57\.6"):
         td.attach_to_trainer(trainer)
+
+
+def test_the_example_of_the_manual_runs(transformers, tmp_path, monkeypatch):
+    (tmp_path / "manifests").symlink_to(ROOT / "manifests")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec((ROOT / "docs/hugging-face.md").read_text().split("```py\n")[1].split("```")[0], names)
+    assert names["trainer"].state.global_step == 4

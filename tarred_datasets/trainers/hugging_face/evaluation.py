@@ -33,6 +33,7 @@ class Scorer:
         self.dataset = self._pass.dataset
         self.unit = LossUnit(trainer)
         self.keeps_arrays = True
+        self._included = trainer.args.include_for_metrics
         self._current = Scored(None, [], [])
         self._outputs: list[BatchOutput] = []
         self._unmeasured: BatchOutput | None = None
@@ -75,9 +76,9 @@ class Scorer:
             if trainer.preprocess_logits_for_metrics is not None:
                 predictions = trainer.preprocess_logits_for_metrics(predictions, labels)
             arrays = {"predictions": predictions, "label_ids": labels}
-            if "inputs" in self._args.include_for_metrics:
+            if "inputs" in self._included:
                 arrays["inputs"] = inputs[getattr(trainer.model, "main_input_name", "input_ids")]
-            if "loss" in self._args.include_for_metrics and loss is not None:
+            if "loss" in self._included and loss is not None:
                 arrays["losses"] = loss.repeat(len(keys))
         total = None if loss is None else float(self.unit.total(loss.cpu().double(), count))
         arrays = {name: on_cpu(value) for name, value in arrays.items() if value is not None}
@@ -145,15 +146,16 @@ class Evaluating(Trainer):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _scoring_with(self, scorer: Scorer | None) -> Iterator[None]:
-        """Have each loss be the mean of its own batch, and leave the training run as it was."""
-        before = self.loss_unit, self.args.average_tokens_across_devices
+        """Keep the Trainer from gathering counts or inputs from other ranks, and leave the training run as it was."""
+        args = self.args
+        before = self.loss_unit, args.average_tokens_across_devices, args.include_for_metrics
         self._scorer, self.loss_unit = scorer, None if scorer is None or self.has_own_loss() else scorer.unit
         if scorer is not None:
-            self.args.average_tokens_across_devices = False
+            args.average_tokens_across_devices, args.include_for_metrics = False, []
         try:
             # wav2vec2 draws numbers even here, and a resumed run does not repeat the evaluation after its checkpoint.
             with torch.random.fork_rng([], enabled=self.is_in_train):
                 yield
         finally:
             self._scorer = None
-            self.loss_unit, self.args.average_tokens_across_devices = before
+            self.loss_unit, args.average_tokens_across_devices, args.include_for_metrics = before

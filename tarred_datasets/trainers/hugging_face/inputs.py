@@ -27,7 +27,7 @@ class ModelInputs:
     """Renames what the model knows by another name, and drops what it does not take."""
 
     def __init__(self, trainer: Any) -> None:
-        model = bare_model(trainer)
+        model = self._model = bare_model(trainer)
         parameters = inspect.signature(model.forward).parameters
         self._convert = trainer.tarred.inputs
         self._config = getattr(model, "config", None)
@@ -35,7 +35,9 @@ class ModelInputs:
         self._taken = {*parameters, *trainer.label_names}
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             self._taken.update(_UNNAMED)
-        if trainer.compute_loss_func is not None:
+        self._is_encoder_decoder = getattr(self._config, "is_encoder_decoder", False)
+        self._withholds_labels = trainer.compute_loss_func is not None or trainer.label_smoother is not None
+        if self._withholds_labels:
             self._taken.add("labels")
 
     def __call__(self, batch: Any) -> dict[str, Any]:
@@ -48,7 +50,10 @@ class ModelInputs:
             )
         inputs = dict(batch)
         self._rename_audio(inputs)
-        self._rename_tokens(inputs)
+        if "labels" in self._taken and "labels" not in inputs:
+            self._find_labels(inputs)
+        if self._withholds_labels and self._is_encoder_decoder and "labels" in inputs:
+            inputs.setdefault("decoder_input_ids", self._decoder_inputs(inputs["labels"]))
         if self._keeps_unused:
             unwanted = {"key", "text", *map(lengths_name, batch)} - self._taken
         else:
@@ -77,19 +82,26 @@ class ModelInputs:
             has_time_last = audio.shape[1] == getattr(self._config, "num_mel_bins", None)
             inputs.setdefault("attention_mask", _within(lengths, audio.shape[-1 if has_time_last else 1]).long())
 
-    def _rename_tokens(self, inputs: dict[str, Any]) -> None:
-        if "labels" in inputs or "labels" not in self._taken or "tokens" in self._taken:
-            return
-        if "tokens" not in inputs or lengths_name("tokens") not in inputs:
-            return
-        tokens = inputs.pop("tokens")
+    def _find_labels(self, inputs: dict[str, Any]) -> None:
+        if "tokens" in inputs and lengths_name("tokens") in inputs and "tokens" not in self._taken:
+            inputs["labels"] = self._labels_of(inputs.pop("tokens"), inputs[lengths_name("tokens")])
+        elif isinstance(inputs.get("label"), torch.Tensor) and "label" not in self._taken:
+            inputs["labels"] = inputs.pop("label")
+
+    def _labels_of(self, tokens: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         # By length and not by ID, since Whisper pads with its end token, which it has to learn.
-        labels = tokens.masked_fill(~_within(inputs[lengths_name("tokens")], tokens.shape[1]), IGNORED)
-        start = getattr(self._config, "decoder_start_token_id", None)
-        is_prepended = start is not None and getattr(self._config, "is_encoder_decoder", False)
-        if is_prepended and labels.shape[1] > 1 and bool((labels[:, 0] == start).all()):
-            labels = labels[:, 1:].contiguous()  # The model puts it in front again.
-        inputs["labels"] = labels
+        labels = tokens.masked_fill(~_within(lengths, tokens.shape[1]), IGNORED)
+        start = getattr(self._config, "decoder_start_token_id", None) if self._is_encoder_decoder else None
+        if start is not None and labels.shape[1] > 1 and bool((labels[:, 0] == start).all()):
+            return labels[:, 1:].contiguous()  # The model puts it in front again.
+        return labels
+
+    def _decoder_inputs(self, labels: torch.Tensor) -> Any:
+        """What the model would make of the labels, if the Trainer did not keep them for its own loss."""
+        if hasattr(self._model, "prepare_decoder_input_ids_from_labels"):
+            return self._model.prepare_decoder_input_ids_from_labels(labels=labels)
+        shifted = torch.nn.functional.pad(labels[:, :-1], (1, 0), value=self._model.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORED, self._model.config.pad_token_id)
 
 
 def _within(lengths: torch.Tensor, width: int) -> torch.Tensor:

@@ -54,7 +54,7 @@ def _defaults(trainer: Any, dataset: Dataset, given: Mapping[str, Any], batch_si
         "seed": args.seed if args.data_seed is None else args.data_seed,
         "num_workers": args.dataloader_num_workers,
         "prefetch_factor": args.dataloader_prefetch_factor,
-        "multiprocessing_context": args.dataloader_multiprocessing_context,
+        "multiprocessing_context": getattr(args, "dataloader_multiprocessing_context", None),
         "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
         "collate_fn": _chosen_collator(trainer),
     }

@@ -25,7 +25,7 @@ class LossUnit:
             self._ctc_reduction = None
         # The Trainer's own test misses the causal models with other names, such as GPT2LMHeadModel.
         is_causal = type(model).__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-        self._shifts = is_causal or trainer._loss_shifts_labels
+        self._shifts = is_causal or getattr(trainer, "_loss_shifts_labels", False)
 
     def count(self, inputs: Mapping[str, Any]) -> torch.Tensor:
         labels = inputs.get("shift_labels", inputs.get("labels"))
@@ -51,7 +51,8 @@ class Weighing(Trainer):  # type: ignore[misc]
     def has_own_loss(self) -> bool:
         """Whether the user's code computes the loss. It is then given the count of labels, as by any Trainer."""
         is_overridden = super().compute_loss.__func__ is not Trainer.compute_loss
-        return is_overridden or self.compute_loss_func is not None or bool(self.loss_is_scaled_for_ga)
+        is_scaled = bool(getattr(self, "loss_is_scaled_for_ga", False))
+        return is_overridden or is_scaled or self.compute_loss_func is not None
 
     def weigh_step(self, batches: list[dict[str, Any]]) -> None:
         """Count the labels of an optimizer step, before its first batch is run."""
