@@ -4,6 +4,10 @@ import gzip
 import json
 import pickle
 
+import cut_files
+import made_up
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from helpers import (
@@ -123,8 +127,12 @@ def test_a_join_changes_no_audio(data, tmp_path):
     assert_same(joined[4]["audio"], data.audio(4))
 
 
+@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("field", ["guess", "text"])
-def test_a_state_notices_other_side_files(data, tmp_path, field):
+def test_a_state_notices_other_side_files(data, tmp_path, monkeypatch, field, is_large):
+    if is_large:
+        made_up.force_large(monkeypatch)
+
     def loader(value):
         side = write_lines(tmp_path / f"{value}.jsonl", [{"key": f"u{i}", field: value} for i in range(12)])
         return td.Loader(data.dicts().join(side), batch_size=2)
@@ -194,3 +202,26 @@ def test_what_would_spoil_a_manifest_is_refused(data, tmp_path):
     with pytest.raises(ValueError, match="which audio a line has"):
         dataset.save_manifest(tmp_path / "m.json", rename={"speaker": "offset"})
     assert data.manifest.read_bytes() == content and not (tmp_path / "m.json").exists()
+
+
+def relabelled(dataset, folder):
+    return dataset.join(write_lines(folder / "s.jsonl", [{"key": own["key"], "text": own["key"]} for own in dataset]))
+
+
+def test_a_shar_is_relabelled_over_its_own_tars(tmp_path):
+    cut_files.shar(tmp_path / "shar")
+    joined = relabelled(td.AudioDataset(tmp_path / "shar", sample_rate=RATE), tmp_path)
+    assert all(own["text"] == own["key"] for own in pickle.loads(pickle.dumps(joined)))
+    joined.save_manifest(tmp_path / "m.json")
+    again = td.AudioDataset(tmp_path / "shar/recording.*.tar", tmp_path / "m.json", sample_rate=RATE)
+    assert_same(list(again), list(joined))
+
+
+def test_parquet_is_joined_but_has_no_manifest(tmp_path):
+    rows = [{"audio": {"bytes": encode(noise(100 + i, i)), "path": f"{i}.wav"}, "text": "a"} for i in range(5)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet")
+    joined = relabelled(td.AudioDataset(tmp_path / "train.parquet", sample_rate=RATE), tmp_path)
+    assert [(own["text"], len(own["audio"])) for own in joined] == [(str(i), 100 + i) for i in range(5)]
+    with pytest.raises(td.ConfigError, match="no manifest can name it"):
+        joined.save_manifest(tmp_path / "m.json")
+    assert not (tmp_path / "m.json").exists()
