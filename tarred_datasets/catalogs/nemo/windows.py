@@ -54,6 +54,11 @@ class Excerpt(Lines):
         return self.whole.lines.beside(line, path)
 
 
+def whole_line(line: Line) -> Line:
+    """The line that an excerpt is from, or else the line itself."""
+    return line.lines.whole if isinstance(line.lines, Excerpt) else line
+
+
 class Windows(NamedTuple):
     """Of `size` frames at `rate`, which start `hop` apart. A clip's last one is the first that reaches its end."""
 

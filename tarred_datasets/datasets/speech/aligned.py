@@ -15,7 +15,7 @@ from tarred_datasets.audio.parts import SLACK, fitted, read_files
 from tarred_datasets.audio.segment import Move, Segment
 from tarred_datasets.catalogs.nemo.fields import TRACKS, OwnKeys, number
 from tarred_datasets.catalogs.nemo.listed import AUDIO, files_of
-from tarred_datasets.catalogs.nemo.windows import Excerpt
+from tarred_datasets.catalogs.nemo.windows import Excerpt, whole_line
 from tarred_datasets.datasets.speech.frame_labels import FrameLabels, common_step
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.deferred import Array, Deferred, realise
@@ -81,12 +81,10 @@ class AlignedReader:
     ) -> tuple[dict[str, Any], Line]:
         """The clips and labels by name, and the line as it describes the part that was read."""
         window = line.lines if isinstance(line.lines, Excerpt) else None
-        whole = line if window is None else window.whole
+        whole = whole_line(line)
         start, count = (0, 0) if window is None else (window.start, window.frames)
         if self.crop is not None:
             start, count = self._cropped(start, count or int(self._seconds(whole, context) * self.rate), context)
-        elif self.window and self.whole_clips:
-            count = self.window  # The clip may go on a little past its stated duration.
 
         clips: dict[str, Clip] = {}
         along: list[str] = []

@@ -15,9 +15,12 @@ from tarred_datasets.audio.clips import Channels, among, as_channels, read_clip,
 from tarred_datasets.audio.decode import probe
 from tarred_datasets.audio.parts import read_files
 from tarred_datasets.audio.segment import Segment
+from tarred_datasets.audio.stated import confirm_duration
+from tarred_datasets.catalogs.lengths import STATED
 from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, files_of
 from tarred_datasets.catalogs.nemo.selection import Selection
+from tarred_datasets.catalogs.nemo.windows import whole_line
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.speech.augmentors import augmentor_in
 from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
@@ -80,6 +83,8 @@ class SpeechDataset(TarredDataset):
 
     def load(self, row: int, member: Member, context: Context) -> Any:
         line = self.rows.line(row)
+        if STATED in line.lines.names:
+            _confirm(member, whole_line(line))
         return self._loaded(row, line, member, context)
 
     def _loaded(self, row: int, line: Line, member: Member, context: Context) -> Any:
@@ -102,6 +107,9 @@ class SpeechDataset(TarredDataset):
         if (found := self.rows.together(rows, files)) is None:
             return None
         manifest, (members, lines) = self.rows.manifest, found
+        if STATED in manifest.names:
+            for member, line in zip(members, lines, strict=True):
+                _confirm(member, line)
         offsets = lines.values("offset") if "offset" in manifest.names else [math.nan] * len(rows)
         durations = [0.0] * len(rows) if manifest.whole_clips else lines.values("duration")
         clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
@@ -131,7 +139,7 @@ class SpeechDataset(TarredDataset):
             )
         self.featurizer = featurizer
         self.trim = trim
-        self.rows = catalog.rows(selection)
+        self.rows = catalog.rows(selection).with_clips(())
 
     def _clip_columns(self) -> tuple[str, ...]:
         """The columns that say which audio a row has."""
@@ -230,3 +238,9 @@ class SpeechDataset(TarredDataset):
                         raise
                 files.confirm()
         return pa.table({"seconds": seconds})
+
+
+def _confirm(member: Member, line: Line) -> None:
+    """A clip is cut to its duration, so one that was only trusted must not be too short."""
+    if line.get(STATED):
+        confirm_duration(member, line["duration"])
