@@ -20,9 +20,9 @@ def for_masking(request: Request) -> Request:
     """The models that see only clean audio. Some of their losses take a line's characters or `token_labels`."""
     _refuse_features(request)
     request.section.accept(Keys(inert=NOISE_KEYS))
-    if request.tokenizer is not None or request.labels is not None:
+    if request.tokenizer is not None or request.model.is_set("tokenizer") or speech_sections.labels_of(request):
         return request
-    return replace(request, labels=request.section.get("labels") or list(string.printable))
+    return replace(request, labels=list(string.printable))  # NeMo's default.
 
 
 def for_denoising(request: Request) -> Request:

@@ -100,13 +100,13 @@ def sample_rate(request: Request, default: int | None = None) -> int:
 
 def character_options(request: Request) -> dict[str, Any]:
     get = request.section.get
-    if not (labels := _labels(request)):
+    if not (labels := labels_of(request)):
         raise request.section.error("there are neither labels nor a tokenizer. Add one, pass one, or set the key kind.")
     indices = {name: get(name, -1) for name in ("blank_index", "unk_index")}
     return {"labels": labels, "parser": get("parser", "en"), "normalize": get("normalize_transcripts", False)} | indices
 
 
-def _labels(request: Request) -> list[Any] | None:
+def labels_of(request: Request) -> list[Any] | None:
     if request.labels is not None:
         return list(request.labels)
     decoder = request.model.child("decoder")
@@ -149,7 +149,7 @@ def _text_maker(request: Request, kind: str, tokenizer: Any) -> Make:
 
 def _label_maker(request: Request, kind: str) -> Make:
     section, get = request.section, request.section.get
-    labels, train = _labels(request), request.model.child("train_ds") or section
+    labels, train = labels_of(request), request.model.child("train_ds") or section
     if labels is None and kind != "multi_label" and not get("is_regression_task"):
         # From all of the training manifests, so that every bucket and every validation set numbers them alike.
         manifests, labels = train.peek("manifest_filepath"), train.peek("labels")

@@ -43,7 +43,7 @@ def model_of(name, trainer=None, **data):
             "num_books": 1,
             "squeeze_single": False,
             "masking": {"_target_": f"{MODULES}.RandomBlockMasking", "feat_in": 16, "block_size": 16},
-            "quantizer": quantizer | {"feat_in": 16, "num_classes": 64, "combine_time_steps": 4},
+            "quantizer": quantizer | {"feat_in": 16, "num_classes": 64, "combine_time_steps": 4, "dist_fn": "l2"},
             "decoder": {"_target_": f"{MODULES}.MultiSoftmaxDecoder", "feat_in": 16, "num_classes": 64},
             "loss": {"_target_": f"{LOSSES}.MultiMLMLoss", "combine_time_steps": 4},
         }
