@@ -1,5 +1,6 @@
 """The builder of each kind of section."""
 
+import warnings
 from collections.abc import Callable, Mapping
 
 from tarred_datasets import arguments, plugins
@@ -27,7 +28,9 @@ def _speech_to_text(request: Request, kind: str) -> Loaders:
 
 def _self_supervised(request: Request, kind: str) -> Loaders:
     adapt = self_supervised.for_denoising if kind == "denoising" else self_supervised.for_masking
-    return _speech_to_text(adapt(request), kind)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No line of .* has a transcript")  # That is how such manifests are meant.
+        return _speech_to_text(adapt(request), kind)
 
 
 def _speech_to_label(request: Request, kind: str) -> Loaders:

@@ -12,6 +12,7 @@ from tarred_datasets.datasets.speech.augmentors import clips_in
 from tarred_datasets.datasets.speech.denoising import NoiseCollation, WithNoise
 from tarred_datasets.datasets.speech.overlapping import MultiSpeakerNoiseAugmentation, SpeakerNoiseAugmentation
 from tarred_datasets.engine.collation.padding import direct
+from tarred_datasets.engine.dataset import CollateFn
 
 NOISE_KEYS = names("noise_manifest batch_augmentor")
 
@@ -33,11 +34,12 @@ def for_denoising(request: Request) -> Request:
     manifests = section.get("noise_manifest")
     bank = Bank(clips_in(request.storage), manifests, None) if manifests else None
     rate = speech_sections.sample_rate(request, 16000 if section.get("use_lhotse") else None)
+    collation: CollateFn = direct(NoiseCollation(_augmentation(request)))
     return replace(
         request,
         tokenizer=_NoTokens(),
         transform=WithNoise(bank, rate, request.transform),
-        collate_fn=request.collate_fn or direct(NoiseCollation(_augmentation(request))),
+        collate_fn=request.collate_fn or collation,
     )
 
 

@@ -145,7 +145,7 @@ def test_a_whole_model_file_needs_only_what_the_section_uses(parts, tmp_path, ca
         ({"batch_size": 0}, {}, "batch_size must be a whole number"),
         ({"use_lhotse": True, "concatenate_samples": True}, {}, "concatenate_samples=True would change the data"),
         ({"use_lhotse": True, "rir_enabled": True}, {}, "rir_enabled needs rir_path"),
-        ({"use_lhotse": True, "input_cfg": [{"type": "lhotse_shar"}]}, {}, "'lhotse_shar' is not supported"),
+        ({"use_lhotse": True, "input_cfg": [{"type": "txt_pair"}]}, {}, "'txt_pair' is not supported"),
         ({"kind": "speker"}, {}, "Did you mean 'speaker'"),
         ({}, {"tokenizer": {"type": "yttm"}}, "Pass tokenizer="),
         ({}, {"tokenizer": {"type": "bpe", "dir": "nowhere"}}, "'nowhere/tokenizer.model' does not exist"),

@@ -8,6 +8,7 @@ from unlabelled import NEST, noise_manifest, sections
 
 import tarred_datasets as td
 
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WAYS = ["loose", "tarred", "lhotse"]
 SECONDS = [1.0, 1.25, 1.5, 1.125, 1.375, 1.0625]
 MIXING = {"_target_": f"{NEST}.MultiSpeakerNoiseAugmentation", "prob": 0.7, "noise_ratio": 0.5}
@@ -125,6 +126,37 @@ def test_a_resume_repeats_the_noise_with_any_number_of_workers(speech, tmp_path,
         resumed = td.from_config({"train_ds": section})
         resumed.load_state_dict(json.loads(states[done - 1]))
         assert_same([vars(batch) for _ in range(resumed.epoch, 2) for batch in resumed], whole[done:])
+
+
+@pytest.mark.parametrize("way", ["buckets", "concat", "input_cfg"])
+def test_several_sources_share_the_noise(speech, tmp_path, way):
+    one = speech["tarred"]
+    manifest, tar = one["manifest_filepath"], one["tarred_audio_filepaths"]
+    source = {"type": "nemo_tarred", "manifest_filepath": manifest, "tarred_audio_filepaths": tar}
+    keys = {
+        "buckets": {"manifest_filepath": [[manifest]] * 2, "tarred_audio_filepaths": [[tar]] * 2},
+        "concat": {"is_concat": True, "manifest_filepath": [manifest] * 2, "tarred_audio_filepaths": [tar] * 2},
+        "input_cfg": {"use_lhotse": True, "input_cfg": [source] * 2},
+    }[way]
+    found = batches(one | keys | {"noise_manifest": noise_manifest(tmp_path, noise(RATE)), "batch_augmentor": MIXING})
+    assert sorted(length for batch in found for length in batch.audio_len) == sorted(2 * [s * RATE for s in SECONDS])
+    assert all(batch.noise.any(1).all() for batch in found)
+
+
+def test_noise_stays_within_its_line_and_comes_at_the_speechs_rate(speech, tmp_path):
+    steps = np.repeat([0.125, 0.25, 0.5], 2 * RATE)
+    section = speech["loose"] | {"noise_manifest": noise_manifest(tmp_path, steps, offset=2, duration=2)}
+    for batch in batches(section | {"sample_rate": RATE // 2}):
+        for row, frames, length in zip(batch.noise, batch.noise_len, batch.audio_len, strict=True):
+            assert frames == length
+            assert row[200 : frames - 200].numpy() == pytest.approx(0.25, abs=0.01)
+
+
+def test_noise_that_cannot_be_read_is_named(speech, tmp_path):
+    section = speech["loose"] | {"noise_manifest": noise_manifest(tmp_path, noise(RATE))}
+    (tmp_path / "noise/c0.wav").write_bytes(b"not audio")
+    with pytest.raises(td.TarredError, match=r"noise/c0\.wav"):
+        batches(section)
 
 
 def test_quoted_options_mean_what_they_say(speech):

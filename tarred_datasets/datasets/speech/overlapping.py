@@ -56,7 +56,7 @@ class SpeakerNoiseAugmentation:
     def _of_speech(
         self, others: Sequence[Array], frames: int, length: int, rng: np.random.Generator
     ) -> tuple[Array, float]:
-        return self._of_noise(others[rng.integers(len(others))], frames, length, rng)
+        return self._of_noise(others[int(rng.integers(len(others)))], frames, length, rng)
 
 
 class MultiSpeakerNoiseAugmentation(SpeakerNoiseAugmentation):
