@@ -113,11 +113,11 @@ def test_the_least_and_the_greatest_share_work_in_any_batch(speech, tmp_path, na
         assert (batch.noise.count_nonzero(1) / batch.audio_len).tolist() == pytest.approx([share] * size, abs=0.01)
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_resume_repeats_the_noise_with_any_number_of_workers(speech, tmp_path, way):
+@pytest.mark.parametrize(("way", "start"), [("loose", None), ("tarred", "forkserver"), ("lhotse", None)])
+def test_a_resume_repeats_the_noise_with_any_number_of_workers(speech, tmp_path, way, start):
     section = speech[way] | {"shuffle": True, "batch_size": 2, "batch_augmentor": MIXING}
     section["noise_manifest"] = noise_manifest(tmp_path, noise(3 * RATE, 50), noise(RATE, 51))
-    loader = td.from_config({"train_ds": section | {"num_workers": 2, "multiprocessing_context": "fork"}})
+    loader = td.from_config({"train_ds": section | {"num_workers": 2, "multiprocessing_context": start}})
     states, whole = [], []
     for batch in (batch for _ in range(2) for batch in loader):
         whole.append(vars(batch))
@@ -133,10 +133,11 @@ def test_several_sources_share_the_noise(speech, tmp_path, way):
     one = speech["tarred"]
     manifest, tar = one["manifest_filepath"], one["tarred_audio_filepaths"]
     source = {"type": "nemo_tarred", "manifest_filepath": manifest, "tarred_audio_filepaths": tar}
+    no_files = {"manifest_filepath": None, "tarred_audio_filepaths": None}
     keys = {
         "buckets": {"manifest_filepath": [[manifest]] * 2, "tarred_audio_filepaths": [[tar]] * 2},
         "concat": {"is_concat": True, "manifest_filepath": [manifest] * 2, "tarred_audio_filepaths": [tar] * 2},
-        "input_cfg": {"use_lhotse": True, "input_cfg": [source] * 2},
+        "input_cfg": {"use_lhotse": True, "input_cfg": [source] * 2, **no_files},
     }[way]
     found = batches(one | keys | {"noise_manifest": noise_manifest(tmp_path, noise(RATE)), "batch_augmentor": MIXING})
     assert sorted(length for batch in found for length in batch.audio_len) == sorted(2 * [s * RATE for s in SECONDS])
@@ -162,6 +163,13 @@ def test_noise_that_cannot_be_read_is_named(speech, tmp_path):
 def test_quoted_options_mean_what_they_say(speech):
     plain, quoted = (speech["loose"] | {"batch_augmentor": MIXING | {"max_num_segments": most}} for most in (2, "2"))
     assert_same(list(map(vars, batches(quoted))), list(map(vars, batches(plain))))
+
+
+def test_pinning_keeps_every_field_in_its_place(speech, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.neg)
+    batch = batches(speech["loose"] | {"batch_augmentor": MIXING})[0]
+    expected = {name: None if value is None else -value for name, value in vars(batch).items()}
+    assert_same(vars(batch.pin_memory()), expected)
 
 
 def halved(sample, context):
