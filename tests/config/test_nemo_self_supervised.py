@@ -50,6 +50,10 @@ def model_of(name, trainer=None, **data):
     return getattr(peer("nemo.collections.asr.models.ssl_models"), name)(OmegaConf.create(config | data), trainer)
 
 
+def signals(batch):
+    return list(vars(batch).values())[1:]
+
+
 def rows(batches, fields):
     """Each sample, as its part of each pair of a padded field and its lengths."""
     found = Counter()
@@ -79,9 +83,8 @@ def test_noise_batches_equal_nemos_where_nothing_is_drawn(tmp_path, way, noisy):
     model = model_of(DENOISING, train_ds=sections(tmp_path, seconds)[way] | {"noise_manifest": manifest})
     ours, theirs = list(td.from_config(model.cfg)), list(model.train_dataloader())
     assert list(vars(ours[0])) == list(vars(theirs[0]))
-    ours, theirs = (rows(batches, lambda batch: list(vars(batch).values())[1:]) for batches in (ours, theirs))
-    assert ours == theirs
-    assert len(ours) == 5
+    assert rows(ours, signals) == rows(theirs, signals)
+    assert len(rows(ours, signals)) == 5
 
 
 def measures(overlay, clip):
@@ -153,3 +156,19 @@ def test_crop_or_pad_equals_nemos(frames):
         torch.manual_seed(1)
         results.append(module(input_signal=features, length=torch.tensor([30, 9, 12, 30, 1])))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", ["cuts_path", "shar_path"])
+def test_cuts_without_supervisions_give_nemos_noise_batches(tmp_path, key):
+    lhotse, section = peer("lhotse"), sections(tmp_path, [0.5, 0.25, 0.75])["lhotse"]
+    cuts = lhotse.CutSet([lhotse.Recording.from_file(path).to_cut() for path in sorted(tmp_path.glob("*.wav"))])
+    cuts.to_file(tmp_path / "cuts.jsonl")
+    (tmp_path / "shar").mkdir()
+    cuts.to_shar(tmp_path / "shar", {"recording": "wav"})
+    path = tmp_path / ("shar" if key == "shar_path" else "cuts.jsonl")
+    model = model_of(
+        DENOISING, train_ds=section | {"manifest_filepath": None, "tarred_audio_filepaths": None, key: str(path)}
+    )
+    ours = rows(td.from_config(model.cfg), signals)
+    assert ours == rows(model.train_dataloader(), signals)
+    assert len(ours) == 3
