@@ -9,13 +9,17 @@ from tarred_datasets.storage.files import OpenFiles
 
 
 class Together(NamedTuple):
-    """The rows that a batch has of one source, with the lap of each. `warn` takes a topic and a message."""
+    """The rows that a batch has of one source, with the lap of each. `warn` takes a topic and a message.
+
+    `origin(i)` is all that the randomness of `rows[i]` follows from, as in its `Context`.
+    """
 
     rows: list[int]
     laps: list[Lap]
     files: OpenFiles
     source: str | None
     warn: Callable[[str, str], object]
+    origin: Callable[[int], tuple[int, ...]] | None = None
 
 
 @dataclass(frozen=True)

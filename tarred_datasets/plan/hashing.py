@@ -40,6 +40,7 @@ class Use(enum.IntEnum):
     SPLIT = 13
     PICKS = 14
     FIT = 15
+    CROP = 16
 
 
 def derive(*parts: int) -> int:

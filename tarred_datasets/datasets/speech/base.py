@@ -103,7 +103,7 @@ class SpeechDataset(TarredDataset):
             or getattr(self.load, "__func__", None) is not SpeechDataset.load
         ):
             return None
-        rows, _, files, source, warn = together
+        rows, _, files, source, warn, _ = together
         if (found := self.rows.together(rows, files)) is None:
             return None
         manifest, (members, lines) = self.rows.manifest, found
