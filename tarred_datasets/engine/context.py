@@ -82,6 +82,10 @@ def lap_of(context: Context) -> Lap:
     return context._lap
 
 
+def origin_of(context: Context) -> tuple[int, ...]:
+    return context._origin
+
+
 def key_in(source: str | None, key: str) -> str:
     return key if source is None else f"{source}/{key}"
 
