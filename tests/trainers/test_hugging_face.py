@@ -70,6 +70,19 @@ def test_a_step_weighs_each_label_alike_however_it_is_split(runs, data, two_rank
     assert runs.one_step(data, tmp_path, 4, 3)[0] == pytest.approx(whole[0])
 
 
+def test_a_batch_without_labels_adds_nothing(runs, tmp_path):
+    def train(batch_size, accumulation):
+        sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": accumulation}
+        trainer = runs.make(runs.llama(), tmp_path / "run", rows, rows, optim="sgd", max_steps=1, **sizes)
+        trainer.args.per_device_eval_batch_size = batch_size
+        return trainer.train().training_loss, trainer.evaluate()["eval_loss"]
+
+    (tmp_path / "shard_0.pkl").write_bytes(pickle.dumps([list(range(13))]))
+    rows = td.TokenDataset(tmp_path / "shard_0.pkl", 12, packing="documents")
+    assert sorted(int(rows[at]["labels"].ne(-100).sum()) for at in range(2)) == [0, 11]
+    assert train(1, 2) == pytest.approx(train(2, 1))
+
+
 def test_a_killed_run_goes_on_with_other_ranks_and_accumulation(runs, data, two_ranks):
     run = two_ranks[0]
     before = [line for path in run.glob("seen-2-*") for line in read_lines(path) if line[0] < 4]

@@ -19,7 +19,7 @@ from tarred_datasets.trainers.hugging_face.loaders import Attachment
 from tarred_datasets.trainers.hugging_face.losses import Weighing
 from tarred_datasets.trainers.hugging_face.training import EpochCounter, Training
 
-_OLDEST = (5, 3)
+_OLDEST = (5, 6)  # Before 5.3 the loop has another shape, and 5.3 and 5.4 divide by the accumulation twice.
 _FIRST_UNKNOWN = (6, 0)
 _PARTS = (Checkpointing, Training, Evaluating, Weighing)
 

@@ -64,7 +64,7 @@ class Scorer:
         metrics = self._measure_batch(is_last=True) if self._args.batch_eval_metrics else self._measure(keys, arrays)
         metrics = denumpify_detensorize(metrics)
         if losses := [output.loss for output in outputs if output.loss is not None]:
-            count = sum(output.count for output in outputs)
+            count = sum(output.weight for output in outputs)
             metrics[f"{prefix}_loss"] = math.fsum(losses) / count if count else math.nan
         metrics = {name if name.startswith(f"{prefix}_") else f"{prefix}_{name}": own for name, own in metrics.items()}
         return EvalLoopOutput(arrays.get("predictions"), arrays.get("label_ids"), metrics, len(keys)), keys

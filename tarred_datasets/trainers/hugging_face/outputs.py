@@ -12,12 +12,12 @@ from tarred_datasets.trainers.hugging_face.inputs import IGNORED
 
 
 class BatchOutput(NamedTuple):
-    """`loss` is the sum over `count` labels or rows. `arrays` has the arguments of an `EvalPrediction`."""
+    """`loss` is the sum over `weight` labels or rows. `arrays` has the arguments of an `EvalPrediction`."""
 
     keys: list[str]
     indices: list[int]
     loss: float | None
-    count: int
+    weight: int
     arrays: dict[str, Any]
 
 
@@ -58,7 +58,8 @@ def _joined(tensors: Sequence[torch.Tensor], places: Sequence[np.ndarray], rows:
                 f"A batch of {len(own)} samples gave an output of shape {part.shape}, whose rows cannot be matched "
                 "with them. Name that output in ignore_keys, or evaluate with one row for each sample."
             )
-        joined[(own, *map(slice, part.shape[1:]))] = part
+        within: tuple[Any, ...] = own, *map(slice, part.shape[1:])
+        joined[within] = part
     return joined
 
 
