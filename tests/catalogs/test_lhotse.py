@@ -93,7 +93,7 @@ def test_a_custom_recording_is_a_further_clip(folder):
 def test_a_remote_shar_gives_the_local_samples(folder, s3):
     with servers.Http(folder) as server:
         dataset = opened(f"{server.url}/cuts.{{000000..000002}}.jsonl.gz", audio={"audio": "target_audio"})
-        assert server.shard_bytes() == 0
+        assert server.shard_bytes() <= 6 * 512  # A request that tells a tar's size takes its first block.
         assert_same(list(dataset), list(opened(folder, audio={"audio": "target_audio"})))
         assert_has_clips(opened(f"{server.url}/recording.{{000000..000002}}.tar"))
     system = s3fs.S3FileSystem(**s3)
