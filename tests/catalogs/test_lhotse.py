@@ -48,6 +48,8 @@ def test_a_shar_opens_by_folder_cuts_recordings_or_fields(folder):
     cuts, tars = f"{folder}/cuts.{{000000..000002}}.jsonl.gz", f"{folder}/recording._OP_000000..000002_CL_.tar"
     for data in (folder, f"{folder}/", f"file://{folder}", [folder], cuts, tars, {"cuts": cuts, "recording": tars}):
         assert_has_clips(opened(data))
+    for pattern in (f"{folder}/*.tar", f"{folder.parent}/sh*"):
+        assert_has_clips(opened(pattern))
     assert_has_clips(opened(tars, cuts))
     assert_has_clips(opened(None, cuts))
     assert_has_clips(opened(folder / "cuts.000001.jsonl.gz"), range(4, 8))
@@ -56,6 +58,11 @@ def test_a_shar_opens_by_folder_cuts_recordings_or_fields(folder):
 def test_two_shars_with_the_same_ids_make_one_dataset(folder, tmp_path):
     keys = [sample["key"] for sample in opened([folder, shar(tmp_path / "plain", suffix=".jsonl")])]
     assert len(set(keys)) == 22
+    assert [sample["key"] for sample in opened(f"{tmp_path}/{{shar,plain}}")] == keys
+    corpus(tmp_path / "nemo", [2])
+    for data in ([folder, tmp_path / "nemo"], [tmp_path / "nemo", folder], f"{tmp_path}/{{nemo,shar}}"):
+        with pytest.raises(td.ConfigError, match=r"shar is a Shar, but .*nemo is not"):
+            opened(data)
 
 
 def test_a_shar_covers_and_resumes_also_after_a_move(folder, tmp_path):
@@ -101,6 +108,8 @@ def test_a_remote_shar_gives_the_local_samples(folder, s3):
     system.put(str(folder), "lhotse/shar", recursive=True)
     remote = opened("s3://lhotse/shar", storage_options=s3, fields=["text", "label"])
     assert_same(list(remote), list(opened(folder, fields=["text", "label"])))
+    system.put(str(folder), "lhotse/more", recursive=True)
+    assert len(opened("s3://lhotse/{shar,more}", storage_options=s3)) == 22
 
 
 def test_remote_cuts_find_their_files_beside_them_or_by_url(long, tmp_path):

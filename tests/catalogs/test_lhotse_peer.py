@@ -75,7 +75,9 @@ def test_cuts_over_files(cuts, tmp_path, name):
 @pytest.mark.parametrize(("form", "atol"), [("wav", 0), ("flac", 0), ("mp3", 1e-4), ("opus", 1e-3)])
 @pytest.mark.parametrize("shard_size", [5, None])
 def test_a_shar(lhotse, cuts, tmp_path, form, atol, shard_size):
-    cuts = cuts.filter(lambda cut: form != "mp3" or cut.num_channels < 3).to_eager()
+    # MP3 has at most two channels, and Lhotse rounds a part's length anew at the rate that it gives Opus.
+    fits = {"mp3": lambda cut: cut.num_channels < 3, "opus": lambda cut: not cut.start}
+    cuts = cuts.filter(fits.get(form, lambda cut: True)).to_eager()
     cuts.to_shar(tmp_path, {"recording": form, "target": "flac", "score": "jsonl"}, shard_size=shard_size)
     assert_as_lhotse(tmp_path, lhotse.CutSet.from_shar(in_dir=tmp_path), () if form == "opus" else ["target"], atol)
 

@@ -94,19 +94,19 @@ def from_cuts(files: list[File], storage: Storage) -> list[Fields]:
     return [others | {CUTS: file} for others, file in zip(_described(found, storage), files, strict=True)]
 
 
-def cuts_beside(tars: list[File], storage: Storage) -> list[File] | None:
-    """The cuts of each tar, if these are the recordings of a Shar."""
-    names = [_NAME.fullmatch(urls.base_name(tar.location)) for tar in tars]
-    stems = [
-        (urls.parent(tar.address), f"{CUTS}{name['shard']}")
-        for tar, name in zip(tars, names, strict=True)
-        if name and name["field"] == RECORDING and not tar.location.startswith(urls.PIPE)
-    ]
-    for suffix in (".jsonl", ".jsonl.gz") if len(stems) == len(tars) else ():
-        paths = [Exact(urls.join(folder, stem + suffix)) for folder, stem in stems]
-        if storage.exists(paths[0]):
-            return storage.find(paths, MANIFESTS)
-    return None
+def cuts_beside(tars: list[str], storage: Storage) -> list[File] | None:
+    """The cuts of each tar, if these are the recordings of Shars."""
+    suffixes: dict[str, str | None] = {}
+    paths = []
+    for tar in tars:
+        if (name := _NAME.fullmatch(urls.base_name(tar))) is None:
+            return None
+        folder, stem = urls.parent(tar), f"{CUTS}{name['shard']}"
+        if folder not in suffixes:
+            found = (own for own in (".jsonl", ".jsonl.gz") if storage.exists(urls.join(folder, stem + own)))
+            suffixes[folder] = next(found, None)
+        paths.append(Exact(urls.join(folder, stem + (suffixes[folder] or ".jsonl.gz"))))
+    return storage.find(paths, MANIFESTS) if any(suffixes.values()) else None
 
 
 def _first_record(file: File) -> Record:

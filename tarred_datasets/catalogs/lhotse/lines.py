@@ -12,7 +12,6 @@ from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.storage import urls
 
 RECORDING = "recording"
-CHANNEL_FILES = CHANNEL_PATHS
 
 _RENDER = "Store its samples with Lhotse's CutSet.save_audios or CutSet.to_shar."
 _REMEDIES = {
@@ -20,7 +19,9 @@ _REMEDIES = {
     "PaddingCut": "Leave it out, since batches are padded as they are made.",
 }
 _OF_SUPERVISIONS = {"language": "lang", "speaker": "speaker", "gender": "gender"}
-_PLACING = frozenset([FILE_ID, "audio_filepath", "audio_filename", "duration", "offset", "shard_id"])
+_PLACING = frozenset(
+    [FILE_ID, "audio_filepath", "audio_filename", "duration", "offset", "shard_id", CHANNEL_PATHS, TRACKS]
+)
 
 
 class Unsupported(Exception):

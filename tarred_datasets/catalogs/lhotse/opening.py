@@ -8,10 +8,12 @@ from tarred_datasets.catalogs.lhotse import finding
 from tarred_datasets.catalogs.lhotse.catalog import Cuts
 from tarred_datasets.catalogs.lhotse.finding import CUTS, Fields
 from tarred_datasets.catalogs.lhotse.lines import RECORDING
-from tarred_datasets.errors import ConfigError
+from tarred_datasets.errors import ConfigError, TarredError
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import MANIFESTS, SHARDS, Exact, Paths
+
+_OF_FILES = (*SHARDS.suffixes, ".parquet")  # A list of these may be long, and none is worth listing as a folder.
 
 
 def open_cuts(
@@ -35,15 +37,44 @@ def _shards(data: Paths | Mapping[str, Paths] | None, storage: Storage) -> list[
         return finding.from_cuts(storage.find(texts, MANIFESTS), storage) if _lists_cuts(texts, storage) else None
     name = urls.base_name(texts[0])
     if name.endswith(SHARDS.suffixes):
-        cuts = name.startswith(f"{RECORDING}.") and finding.cuts_beside(storage.find(texts, SHARDS), storage)
-        return finding.from_cuts(cuts, storage) if cuts else None
-    if (shards := finding.from_folder(texts[0], storage)) is None:
+        return _of_pattern(texts, storage) if name.startswith((f"{RECORDING}.", "*", "{")) else None
+    if name.endswith(_OF_FILES):
         return None
-    for folder in texts[1:]:
-        if (more := finding.from_folder(folder, storage)) is None:
-            raise ConfigError(f"{urls.shown(texts[0])} is a Shar, but {urls.shown(folder)} is not. Use a td.Mix.")
-        shards += more
-    return shards
+    return _of_folders(texts, storage) or (None if os.path.isdir(texts[0]) else _of_pattern(texts, storage))
+
+
+def _of_folders(folders: list[str], storage: Storage) -> list[Fields] | None:
+    found = {folder: finding.from_folder(folder, storage) for folder in folders}
+    if not (shars := [folder for folder in folders if found[folder]]):
+        return None
+    if others := [folder for folder in folders if not found[folder]]:
+        raise _not_all_shars(shars[0], others[0])
+    return [shard for own in found.values() for shard in own or ()]
+
+
+def _of_pattern(texts: list[str], storage: Storage) -> list[Fields] | None:
+    """A pattern that takes in a Shar's recordings means their cuts. As plain tars they would have no transcripts."""
+    try:
+        locations = storage.locations(texts, SHARDS)
+    except TarredError:  # It may be a pattern of another format, and whoever opens it says what is wrong.
+        return None
+    tars = [own for own in locations if urls.base_name(own).startswith(f"{RECORDING}.") and not _is_command(own)]
+    if not tars:
+        is_of_folders = locations != texts and not urls.base_name(locations[0]).endswith(_OF_FILES)
+        return _of_folders(locations, storage) if is_of_folders else None
+    if (cuts := finding.cuts_beside(tars, storage)) is None:
+        return None
+    if others := set(map(urls.parent, locations)) - set(map(urls.parent, tars)):
+        raise _not_all_shars(urls.parent(tars[0]), min(others))
+    return finding.from_cuts(cuts, storage)
+
+
+def _not_all_shars(shar: str, other: str) -> ConfigError:
+    return ConfigError(f"{urls.shown(shar)} is a Shar, but {urls.shown(other)} is not. Join the two in a td.Mix.")
+
+
+def _is_command(location: str) -> bool:
+    return location.startswith(urls.PIPE)
 
 
 def _shards_of_manifest(
@@ -57,14 +88,14 @@ def _shards_of_manifest(
     texts = _texts(manifest)
     if not (texts and CUTS in urls.base_name(texts[0]) and _lists_cuts(texts, storage)):
         return None
-    if (folders := _texts(data)) and finding.from_folder(folders[0], storage):
+    if (folders := _texts(data)) and os.path.isdir(folders[0]) and finding.from_folder(folders[0], storage):
         raise ConfigError(f"{urls.shown(folders[0])} is a Shar. Give either it or its cuts, and no manifest besides.")
     return finding.from_mapping({CUTS: texts, RECORDING: data}, storage)
 
 
 def _lists_cuts(texts: list[str], storage: Storage) -> bool:
     first = storage.locations(texts[0], MANIFESTS)[0]
-    return not first.startswith(urls.PIPE) and finding.has_cuts(storage.find(Exact(first), MANIFESTS)[0], storage)
+    return not _is_command(first) and finding.has_cuts(storage.find(Exact(first), MANIFESTS)[0], storage)
 
 
 def _texts(paths: object) -> list[str]:
