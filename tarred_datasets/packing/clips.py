@@ -40,7 +40,7 @@ class ClipBytes(NamedTuple):
 _verified: deque[ClipBytes] = deque(maxlen=64)
 
 
-class Found(NamedTuple):
+class AudioFile(NamedTuple):
     """An audio file. `written` is the path that a member's name is made from."""
 
     written: str
@@ -56,8 +56,8 @@ class FurtherClip(NamedTuple):
     source: ClipBytes
 
     @property
-    def file(self) -> Found:
-        return Found(self.written, self.source)
+    def file(self) -> AudioFile:
+        return AudioFile(self.written, self.source)
 
     @property
     def role(self) -> str:

@@ -1,5 +1,6 @@
 """What corpora call NeMo's keys, which columns may hold further clips, and values as a manifest can hold them."""
 
+import functools
 import json
 import os
 import re
@@ -36,11 +37,7 @@ _ABOUT_THE_ORIGIN = re.compile(r"(orig|abs_|old_).*|.*_(id|url)")
 
 def with_aliases(record: Record, keep_names: bool = False) -> Record:
     """A column is renamed to a key that the line lacks. With `keep_names` it is copied, as `tgt_text` always is."""
-    names = {key.casefold(): key for key in record}
-    for key, aliases in ALIASES.items():
-        if key in record or (keep_names and key == "text" and not record.keys().isdisjoint(TEXT_KEYS)):
-            continue
-        given = (names[name] for name in aliases if name in names)
+    for key, given in _candidates(tuple(record), keep_names):
         # A list under `words` has their times, and is no transcript.
         found = next((name for name in given if key != "text" or not isinstance(record[name], list | dict)), None)
         if found and (keep_names or found == "tgt_text"):
@@ -50,6 +47,17 @@ def with_aliases(record: Record, keep_names: bool = False) -> Record:
     return record
 
 
+@functools.lru_cache(256)
+def _candidates(columns: tuple[str, ...], keep_names: bool) -> list[tuple[str, list[str]]]:
+    """Each key that is lacking, with the columns that may stand for it. Most lines of a file have the same."""
+    names = {name.casefold(): name for name in columns}
+    has_text = keep_names and not set(columns).isdisjoint(TEXT_KEYS)
+    lacking = (key for key in ALIASES if key not in columns and not (key == "text" and has_text))
+    pairs = ((key, [names[name] for name in ALIASES[key] if name in names]) for key in lacking)
+    return [(key, given) for key, given in pairs if given]
+
+
+@functools.lru_cache(1024)
 def may_hold_clips(key: str) -> bool:
     """Not another name for the main clip, nor a note of where it came from."""
     return key.casefold() not in _NEVER_CLIPS and not _ABOUT_THE_ORIGIN.fullmatch(key.casefold())

@@ -15,7 +15,7 @@ from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing import columns, segments
 from tarred_datasets.packing.channels import only_channels
 from tarred_datasets.packing.clip_table import ClipTable
-from tarred_datasets.packing.clips import MAIN, Clip, ClipBytes, Found, FurtherClip, listing, seconds_in
+from tarred_datasets.packing.clips import MAIN, AudioFile, Clip, ClipBytes, FurtherClip, listing, seconds_in
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.measuring import measure
@@ -45,14 +45,14 @@ class Gathered:
 
     def __post_init__(self) -> None:
         self.probe = functools.lru_cache(_REMEMBERED_RECORDINGS)(_probe)
-        self._chosen: dict[tuple[ClipBytes, tuple[int, ...]], Found] = {}
+        self._chosen: dict[tuple[ClipBytes, tuple[int, ...]], AudioFile] = {}
         self._packed_keys: set[str] = set()
         self._doubts: dict[str, tuple[str, int]] = {}
         # Paths that name no file. They are faults only if their column turns out to hold clips.
         self._absent = self.clips.scratch.table("clip INTEGER, key BLOB, place BLOB, path BLOB")
 
     def renamed(self, record: Mapping[str, object]) -> Record:
-        if not (self.rename or self.drop):
+        if not (self.rename or self.drop or self.keep_paths):
             return dict(zip(map(str, record), record.values(), strict=True))
         self.keys.update(map(str, record))
         kept = {str(key): value for key, value in record.items() if key not in self.drop and key not in self.rename}
@@ -94,7 +94,7 @@ class Gathered:
             self.add_listed(record, place, main, folders, channels)
 
     def add_listed(
-        self, record: Record, place: str, main: Found, folders: Sequence[str], further: Sequence[FurtherClip] = ()
+        self, record: Record, place: str, main: AudioFile, folders: Sequence[str], further: Sequence[FurtherClip] = ()
     ) -> None:
         """A line as people write it: it may give a segment by its bounds, and name more files in `folders`."""
         if isinstance(text := record.get("text_filepath"), str):
@@ -116,16 +116,17 @@ class Gathered:
         if rows:
             self.clips.scratch.executemany(f"INSERT INTO {self._absent} VALUES (?, ?, ?, ?)", rows)
 
-    def add(self, record: Record, place: str, main: Found, further: Sequence[FurtherClip] = ()) -> None:
+    def add(self, record: Record, place: str, main: AudioFile, further: Sequence[FurtherClip] = ()) -> None:
         """A line of a dataset, whose offset, duration and clips are known."""
         self._add(record, place, main, tuple(further), {own.key for own in further})
 
     def finish(self, workers: Executor, skip_bad: bool, conversion: Conversion) -> None:
         """Measure missing durations. Raise with a list of every fault or, with `skip_bad`, warn with it."""
-        unknown = {*self.rename, *self.drop} - self.keys
+        unknown = {*self.rename, *self.drop, *(set(self.keep_paths) - set(self.rename.values()))} - self.keys
         if self.keys and unknown:
             raise ValueError(
-                f"rename and drop must name columns that exist, got {min(unknown)!r}; there are {sorted(self.keys)}"
+                f"rename, drop and keep_paths must name columns that exist, got {min(unknown)!r}; "
+                f"there are {sorted(self.keys)}"
             )
         if self.staged.file is not None:
             self.clips.replace_archive(self.staged.file, describe(self.staged.file.location))
@@ -139,25 +140,29 @@ class Gathered:
         for message in self._warnings(conversion):
             warnings.warn(message, stacklevel=3)
 
-    def _add(self, record: Record, place: str, main: Found, further: tuple[FurtherClip, ...], keys: set[str]) -> int:
+    def _add(
+        self, record: Record, place: str, main: AudioFile, further: tuple[FurtherClip, ...], keys: set[str]
+    ) -> int:
         if empty := [own.written for own in (main, *(clip.file for clip in further)) if not own.source.size]:
             raise ManifestError(f"{empty[0]!r} is empty. Replace the file, or remove the line.")
         offset, duration = seconds_in(record, ("offset",)), seconds_in(record, DURATION_KEYS)
         kept = {key: value for key, value in record.items() if key not in _REWRITTEN}
         main = self._with_channels(main, kept.pop(TRACKS, None))
-        tracks = {key: kept.pop(OwnKeys.of(key).tracks, None) for key in {own.key for own in further}}
-        further = tuple(
-            FurtherClip(own.key, own.item, *self._with_channels(own.file, tracks[own.key])) for own in further
-        )
-        for own in further:
-            if cut := own.own_cut(kept):  # A table gives them as text.
-                names = OwnKeys.of(own.key)[:2]
-                kept |= {name: value for name, value in zip(names, cut, strict=True) if kept.get(name) is not None}
+        if further:
+            further = tuple(self._settled(own, record, kept) for own in further)
         self._packed_keys.update(key for key, value in kept.items() if value is not None)
         self.clips.further_keys |= keys
         return self.clips.add(Clip(*main, offset, duration, kept, place, further))
 
-    def _with_channels(self, found: Found, wanted: object) -> Found:
+    def _settled(self, clip: FurtherClip, record: Record, kept: Record) -> FurtherClip:
+        """The clip with just its channels. In `kept`, its cut becomes numbers, which a table gives as text."""
+        keys = OwnKeys.of(clip.key)
+        if cut := clip.own_cut(record):
+            kept |= {key: value for key, value in zip(keys[:2], cut, strict=True) if record.get(key) is not None}
+        kept.pop(keys.tracks, None)
+        return FurtherClip(clip.key, clip.item, *self._with_channels(clip.file, record.get(keys.tracks)))
+
+    def _with_channels(self, found: AudioFile, wanted: object) -> AudioFile:
         """Just those channels of a file, staged once for all its lines."""
         if not wanted:
             return found
@@ -168,7 +173,7 @@ class Gathered:
                 alone = only_channels(self.staged.readable(found.source).open(files), key[1])
             if alone:
                 name = "_".join([os.path.splitext(found.written)[0], *map(str, wanted)]) + f".{alone[1]}"
-                found = Found(name, self.staged.add(name, alone[0]))
+                found = AudioFile(name, self.staged.add(name, alone[0]))
             self._chosen[key] = found
         return self._chosen[key]
 
@@ -178,9 +183,8 @@ class Gathered:
         """The audio files that other columns name, and the key and path of each that does not exist."""
         named, absent = [], []
         for key, value in record.items():
-            paths = [] if key in _REWRITTEN else columns.audio_paths(value)
-            if paths and key not in known and key not in self.keep_paths and columns.may_hold_clips(key):
-                for item, path in paths:
+            if columns.may_hold_clips(key) and key not in known and key not in self.keep_paths:
+                for item, path in columns.audio_paths(value):
                     if found := self.finder.look_for(path, folders):
                         named.append(FurtherClip(key, item, *found))
                     else:

@@ -60,7 +60,8 @@ def _measure(clips: list[tuple[int, Clip]], decoding: bool, conversion: Conversi
                     results.append((number, placed(part.place, error)))
                     break
             else:
-                results.append((number, Measured(lengths[0], _further_durations(clip, lengths))))
+                fault = _uneven_channels(clip, lengths)
+                results.append((number, fault or Measured(lengths[0], _further_durations(clip, lengths))))
     return results
 
 
@@ -78,6 +79,16 @@ def _length(clip: Clip, files: OpenFiles, decoding: bool, conversion: Conversion
     if there <= 0:
         raise DecodeError(f"its offset {clip.offset:g} is past the end. Correct it.")
     return there if not clip.duration or there < clip.duration - _TOLERANCE else clip.duration
+
+
+def _uneven_channels(clip: Clip, lengths: list[float]) -> str | None:
+    for own, seconds in zip(clip.further, lengths[1:], strict=True):
+        if own.key == MAIN and abs(seconds - lengths[0]) > _TOLERANCE:
+            return (
+                f"{clip.place}: its channels {clip.written!r} and {own.written!r} last {lengths[0]:g} and "
+                f"{seconds:g} s. Give the line a duration that both have."
+            )
+    return None
 
 
 def _further_durations(clip: Clip, lengths: list[float]) -> Record:

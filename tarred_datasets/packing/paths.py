@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from tarred_datasets.errors import ConfigError, ManifestError
-from tarred_datasets.packing.clips import ClipBytes, Found
+from tarred_datasets.packing.clips import AudioFile, ClipBytes
 from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import PathLike
 
@@ -28,12 +28,12 @@ class Finder:
     def has_root(self) -> bool:
         return bool(self._roots)
 
-    def find(self, written: str, folders: Sequence[str]) -> Found:
+    def find(self, written: str, folders: Sequence[str]) -> AudioFile:
         if (found := self.look_for(written, folders)) is None:
             raise ManifestError(self.absence(written))
         return found
 
-    def look_for(self, written: str, folders: Sequence[str]) -> Found | None:
+    def look_for(self, written: str, folders: Sequence[str]) -> AudioFile | None:
         for name, spelling in _spellings(written):
             for folder in (*self._roots, *folders):
                 path = os.path.join(folder, spelling) if folder else os.path.expanduser(spelling)
@@ -43,7 +43,7 @@ class Finder:
                     continue
                 if stat.S_ISREG(status.st_mode):
                     file = File(os.path.abspath(path), status.st_size, status.st_mtime_ns)
-                    return Found(os.path.expanduser(name), ClipBytes(file, "", 0, file.size))
+                    return AudioFile(os.path.expanduser(name), ClipBytes(file, "", 0, file.size))
         return None
 
     def absence(self, written: str) -> str:

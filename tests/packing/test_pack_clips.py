@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from helpers import RATE, command, contents, encode, noise, opened, peer, read_lines, write_lines
+from helpers import RATE, ROOT, command, contents, encode, noise, opened, peer, read_lines, write_lines
 
 import tarred_datasets as td
 
 NOISY = [noise(8000 + 800 * n, n) for n in range(4)]
 CLEAN = [noise(8000 + 800 * n, 10 + n) for n in range(4)]
+STORED_CLIPS = {"noisy": "audio_filepath", "clean": "target_filepath"}
 
 
 def stored(packed, key):
@@ -132,6 +133,8 @@ def test_a_file_for_each_channel(tmp_path, lines):
     assert_clips(td.pack(tmp_path / "out", tmp_path / "again", 3), "audio_filepath", both)
     with pytest.warns(match="a file for each channel keep them all"):
         pack(tmp_path, lines, "mono", mono=True)
+    with pytest.raises(td.ManifestError, match=r"line 1: its channels .* last 0\.5 and 0\.65 s"):
+        pack(tmp_path, [{"audio_filepath": ["noisy/0.wav", "noisy/3.wav"]}], "uneven")
 
 
 def test_a_reference_keeps_its_length_and_is_stored_once_in_a_shard(tmp_path, lines):
@@ -206,9 +209,36 @@ def test_columns_that_only_look_like_clips_stay_as_they_are(tmp_path, lines):
     assert read_lines(packed.manifest)[0]["target_filepath"] == "gone/0.wav"
 
 
+def test_an_id_that_is_the_members_name_stays_when_packed_again(tmp_path, lines):
+    pack(tmp_path, [{"audio_filepath": "noisy/0.wav", "id": "noisy_0.wav", "text": "a"}])
+    again = td.pack(tmp_path / "out", tmp_path / "again", force_codec="flac", workers=1)
+    assert (again.further_clips, read_lines(again.manifest)[0]["id"]) == ([], "noisy_0.wav")
+    with pytest.raises(ValueError, match="columns that exist, got 'target'"):
+        pack(tmp_path, lines, "misspelled", keep_paths=["target"])
+
+
 def test_pairs_give_the_same_bytes_on_any_workers(tmp_path, lines):
     manifest = write_lines(tmp_path / "pairs.json", lines)
     for workers in (1, 2):
         td.pack(manifest, tmp_path / f"out{workers}", 2, workers=workers, shuffle=True, force_codec="flac")
     first, second = ({k: v for k, v in contents(tmp_path / f"out{n}").items() if "catalog_" not in k} for n in (1, 2))
     assert first == second
+
+
+@pytest.mark.slow
+def test_nemo_reads_the_main_clips_of_pairs(tmp_path, lines):
+    classes = peer("nemo.collections.asr.data.audio_to_text")
+    adapters = peer("nemo.collections.common.data.lhotse.nemo_adapters")
+    packed = pack(tmp_path, lines, num_shards=2)
+    tars = str(tmp_path / "out/audio_{0..1}.tar")
+    dataset = classes.TarredAudioToCharDataset(tars, packed.manifest, ["a"], RATE)
+    cuts = adapters.LazyNeMoTarredIterator(packed.manifest, tars, skip_missing_manifest_entries=True)
+    for read in ([sample[0].numpy() for sample in dataset], [cut.load_audio()[0] for cut in cuts]):
+        for ours, theirs in zip(NOISY, read, strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def test_stored_pairs_and_channels_still_open():
+    speech = td.AudioDataset(ROOT / "tests/fixtures/packed_clips_v1", sample_rate=RATE, audio=STORED_CLIPS)
+    found = [[(sample[name] * 32768).tolist() for name in STORED_CLIPS] for sample in speech]
+    assert found == [[[1, 2], [3, 4]], [[5.5], [7]]]  # The second line's two channels are averaged.

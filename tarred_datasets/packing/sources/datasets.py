@@ -15,8 +15,8 @@ from tarred_datasets.catalogs.tar_clips import SAMPLE_ID
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
-from tarred_datasets.packing.clips import MAIN, ClipBytes, Found, FurtherClip, placed
-from tarred_datasets.packing.columns import CLIP_ENDINGS, as_json, audio_paths
+from tarred_datasets.packing.clips import MAIN, AudioFile, ClipBytes, FurtherClip, placed
+from tarred_datasets.packing.columns import CLIP_ENDINGS, as_json, audio_paths, may_hold_clips
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.walking import each_row, portable
@@ -74,7 +74,10 @@ def _add(rows: ListedRows, row: int, files: OpenFiles, gathered: Gathered) -> No
         for key, own in _further(members, main).items():
             if key not in gathered.drop and key not in gathered.keep_paths:
                 further += [FurtherClip(gathered.rename.get(key, key), item, *_found(one)) for item, one in own]
-        gathered.add(gathered.renamed(record), place, _found(main, name), further)
+        first = _found(main, name)
+        if main.name and not in_tars and [own.source for own in further] == [first.source]:
+            further = []  # Parquet's only clip comes under its column's name as well.
+        gathered.add(gathered.renamed(record), place, first, further)
     except (ManifestError, DecodeError) as error:
         gathered.faults.append(placed(place, error))
 
@@ -84,7 +87,8 @@ def _members_in_tar(
 ) -> dict[str, Member]:
     """Further clips are looked for only if the line may have some, since that takes an index of the tar's names."""
     members = rows.members(row, files)
-    named = [key for key, value in record.items() if key not in ("audio_filename", MAIN) and audio_paths(value)]
+    ids = {key for key, value in record.items() if value == record[MAIN] and not may_hold_clips(key)}
+    named = [key for key, value in record.items() if key not in ids and audio_paths(value)]
     if not named:
         return members
     assert isinstance(rows.catalog, ManifestTars)
@@ -92,7 +96,7 @@ def _members_in_tar(
     for key in named:
         if key.endswith(CLIP_ENDINGS) and key not in (*keys, *gathered.drop, *gathered.keep_paths):
             gathered.doubt(rows.place(row), f"{key!r} names audio that its tar does not hold, and stays as text.")
-    return rows.with_clips(keys).members(row, files)
+    return rows.with_clips(key for key in keys if key in named).members(row, files)
 
 
 def _further(members: dict[str, Member], main: Member) -> dict[str, list[tuple[int | None, Member]]]:
@@ -108,11 +112,13 @@ def _further(members: dict[str, Member], main: Member) -> dict[str, list[tuple[i
     return clips
 
 
-def _found(member: Member, stem: str | None = None) -> Found:
+def _found(member: Member, stem: str | None = None) -> AudioFile:
     """A member keeps its name, unless it gets another `stem`."""
     name = whole_recording(member.name)
     written = name or os.path.basename(member.file.location)
     own, extension = os.path.splitext(written)
     if not is_audio(written) and (stem or extension):  # A Shar calls some ".original", and a catalog any after its key.
         extension = f".{known}" if (known := format_of(member)) else extension or ".wav"
-    return Found((stem or own) + extension, ClipBytes(member.file, name, member.start, member.size, None, member.crc))
+    return AudioFile(
+        (stem or own) + extension, ClipBytes(member.file, name, member.start, member.size, None, member.crc)
+    )

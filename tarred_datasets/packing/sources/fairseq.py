@@ -10,7 +10,7 @@ from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import universal_lines
-from tarred_datasets.packing.clips import MAIN, ClipBytes, Found
+from tarred_datasets.packing.clips import MAIN, AudioFile, ClipBytes
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import WORKING_FOLDER
@@ -108,7 +108,7 @@ def add_part_of_file(record: Record, place: str, folders: Sequence[str], gathere
     return True
 
 
-def _in_zip(file: File, start: int, size: int, name: str, written: str) -> Found:
+def _in_zip(file: File, start: int, size: int, name: str, written: str) -> AudioFile:
     if start + size > file.size:
         raise ManifestError(f"{written!r} runs past the {file.size} bytes of that file. Make the table again.")
     source = ClipBytes(file, name, start, size)
@@ -116,7 +116,7 @@ def _in_zip(file: File, start: int, size: int, name: str, written: str) -> Found
         member = source.open(files)
         if member.read(0, 6) == b"\x93NUMPY":
             raise ManifestError(_features(written))
-        return Found(f"{name}.{format_of(member) or 'wav'}", source)
+        return AudioFile(f"{name}.{format_of(member) or 'wav'}", source)
 
 
 def _features(written: str) -> str:

@@ -9,7 +9,7 @@ from tarred_datasets.catalogs.nemo.fields import TRACKS, number
 from tarred_datasets.errors import ConfigError, ManifestError, Unreachable
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import universal_lines
-from tarred_datasets.packing.clips import Found
+from tarred_datasets.packing.clips import AudioFile
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.paths import WORKING_FOLDER
@@ -101,7 +101,7 @@ class _Recordings:
         self._scp, self._gathered = scp, gathered
         # Kaldi's tools run in the recipe's folder, which holds data/train.
         self._folders = [WORKING_FOLDER, str(folder), os.path.normpath(folder.absolute() / "../..")]
-        self._made: dict[str, Found | str] = {}
+        self._made: dict[str, AudioFile | str] = {}
         for place, _, value in () if run_commands else scp.lines():
             if self._is_command(value):
                 raise ConfigError(
@@ -109,7 +109,7 @@ class _Recordings:
                     "every line of that file, give --run-commands (run_commands=True)."
                 )
 
-    def find(self, recording: str) -> Found:
+    def find(self, recording: str) -> AudioFile:
         if (value := self._scp.get(recording)) is None:
             raise ManifestError(f"{self._scp.path} has no line for {recording!r}. Add it, or remove this line.")
         if not self._is_command(value):
@@ -123,7 +123,7 @@ class _Recordings:
     def _is_command(self, value: str) -> bool:
         return value.endswith("|") and not self._gathered.finder.look_for(value, self._folders)
 
-    def _file(self, recording: str, path: str) -> Found:
+    def _file(self, recording: str, path: str) -> AudioFile:
         finder = self._gathered.finder
         if _IN_ARCHIVE.fullmatch(path) and not finder.look_for(path, self._folders):
             raise ManifestError(
@@ -131,9 +131,9 @@ class _Recordings:
                 f"make the line the command `wav-copy {path} - |`."
             )
         found = finder.find(path, self._folders)
-        return Found(recording + (os.path.splitext(found.written)[1] or ".wav"), found.source)
+        return AudioFile(recording + (os.path.splitext(found.written)[1] or ".wav"), found.source)
 
-    def _run(self, recording: str, command: str) -> Found | str:
+    def _run(self, recording: str, command: str) -> AudioFile | str:
         """What the command prints, or how it failed."""
         try:
             data = b"".join(pipes.run(PIPE + command.removesuffix("|"), _PATIENCE))
@@ -142,4 +142,4 @@ class _Recordings:
         if not data:
             return f"{command!r:.200} printed nothing. Make it write the audio to its standard output."
         name = f"{recording}.{format_of(Member.of_bytes(data, recording)) or 'wav'}"
-        return Found(name, self._gathered.staged.add(name, data))
+        return AudioFile(name, self._gathered.staged.add(name, data))

@@ -25,6 +25,7 @@ def gather_manifest(file: File, gathered: Gathered) -> None:
     folder = os.path.dirname(file.location)
     folders = [folder, WORKING_FOLDER, os.path.join(folder, "clips")]  # Common Voice leaves that folder out.
     lines = _table_lines(file, gathered) if file.location.lower().endswith(TABLES) else _json_lines(file, gathered)
+    may_have_namesakes = not gathered.finder.has_root and os.path.realpath(folder) != os.getcwd()
     for where, record in lines:
         place = f"{file.location}, {where}"
         with gathered.line_at(place):
@@ -32,7 +33,8 @@ def gather_manifest(file: File, gathered: Gathered) -> None:
             _note_channel(record, place, gathered)
             if not fairseq.add_part_of_file(record, place, folders, gathered):
                 gathered.add_file(record, place, folders)
-                _note_namesake(record, place, folder, gathered)
+                if may_have_namesakes:
+                    _note_namesake(record, place, folder, gathered)
 
 
 def _table_lines(file: File, gathered: Gathered) -> Iterator[tuple[str, Record]]:
@@ -83,6 +85,6 @@ def _note_namesake(record: Record, place: str, folder: str, gathered: Gathered) 
     written = first_of(record, PATH_KEYS)
     if isinstance(written, str) and not os.path.isabs(written) and os.path.isfile(written):
         beside = os.path.join(folder, written)
-        if not gathered.finder.has_root and os.path.isfile(beside) and not os.path.samefile(beside, written):
+        if os.path.isfile(beside) and not os.path.samefile(beside, written):
             advice = "The first is packed; give --data-root to choose."
             gathered.doubt(place, f"the path names a file beside the manifest, and another from here. {advice}")

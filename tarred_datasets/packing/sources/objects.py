@@ -14,7 +14,7 @@ from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS, is_audio
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import decode_text
-from tarred_datasets.packing.clips import MAIN, Found, FurtherClip
+from tarred_datasets.packing.clips import MAIN, AudioFile, FurtherClip
 from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, as_json, audio_paths, with_aliases
 from tarred_datasets.packing.conversion import format_of
 from tarred_datasets.packing.gathering import Gathered
@@ -49,7 +49,7 @@ def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
     if "text" in record:
         record.pop("txt", None)
 
-    def stored(audio: Any, key: str, rate: Any) -> list[tuple[int | None, Found]]:
+    def stored(audio: Any, key: str, rate: Any) -> list[tuple[int | None, AudioFile]]:
         items = enumerate(audio) if _is_list_of_clips(audio) else [(None, audio)]
         return [(item, _stored(own, key, name, rate, gathered)) for item, own in items]
 
@@ -166,7 +166,7 @@ def _frames(value: Any) -> int:
     return int(max(shape)) if is_signal and re.search("float|int16", str(value.dtype)) else 0
 
 
-def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> Found:
+def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> AudioFile:
     """One clip as a file: the one that it names, or a staged one."""
     rate, extension = _stated_rate(audio) or rate, key.rpartition(".")[2]
     if isinstance(audio, Mapping):
@@ -184,7 +184,7 @@ def _stored(audio: Any, key: str, name: str, rate: Any, gathered: Gathered) -> F
             extension = format_of(Member.of_bytes(data, name)) or "wav"
     else:
         data, extension = _encoded(audio, rate), "wav"
-    return Found(f"{name}.{extension}", gathered.staged.add(f"{name}.{extension}", data))
+    return AudioFile(f"{name}.{extension}", gathered.staged.add(f"{name}.{extension}", data))
 
 
 def _encoded(audio: Any, rate: Any) -> bytes:
