@@ -35,6 +35,7 @@ def main(folder: Path, steps: int, batch_size: int, held_out: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, add_prefix_space=True)  # Whisper begins its text with a space.
     model = AutoModelForSpeechSeq2Seq.from_pretrained(MODEL)
     model.freeze_encoder()
+    model.get_input_embeddings().requires_grad_(False)  # So few recordings have hardly any of its 51,865 tokens.
 
     lines = (line for lang in LANGUAGES for line in prompts(lang))
     td.pack(asterisk.write_manifest(folder / "loose.json", lines), folder / "tars", 8, shuffle=True)
@@ -58,14 +59,15 @@ def main(folder: Path, steps: int, batch_size: int, held_out: int) -> None:
         return list(map(BasicTextNormalizer(), decoded))
 
     def report(when: str) -> None:
-        said, heard = {}, {}
+        said, heard, losses = {}, {}, []
         for lang in LANGUAGES:
             part = test.select(lambda line, lang=lang: line["lang"] == lang)
             output = trainer.predict(part, language=lang, task="transcribe", max_length=64)
             said[lang], heard[lang] = texts(output.label_ids.tolist()), texts(output.predictions.tolist())
+            losses.append(output.metrics["test_loss"])
         overall = jiwer.wer(*([text for lang in LANGUAGES for text in side[lang]] for side in (said, heard)))
         each = ", ".join(f"{lang} {jiwer.wer(said[lang], heard[lang]):.1%}" for lang in LANGUAGES)
-        print(f"\nWER {when}: {overall:.1%} ({each})", flush=True)
+        print(f"\nWER {when}: {overall:.1%} ({each}), held-out loss {sum(losses) / len(losses):.3f}", flush=True)
 
     print(f"{len(train)} recordings to train on, {len(test)} held out")
     report("before")
@@ -75,8 +77,8 @@ def main(folder: Path, steps: int, batch_size: int, held_out: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=50, help="how many batches to train on")
-    parser.add_argument("--batch-size", type=int, default=8, help="recordings in a batch")
+    parser.add_argument("--steps", type=int, default=100, help="how many batches to train on")
+    parser.add_argument("--batch-size", type=int, default=4, help="recordings in a batch")
     parser.add_argument("--held-out", type=int, default=100, help="about how many recordings to score")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -35,13 +35,15 @@ def test_wav2vec2_hears_the_same_from_tars_and_from_files():
     assert "Transcripts that differ: 0" in output
 
 
-def test_fine_tuning_lowers_whispers_word_error_rate():
+def test_whisper_is_scored_and_its_held_out_loss_falls():
+    """So few words cannot show a change in the word error rate, which takes the default run."""
     peer("jiwer")
     peer("accelerate")
     needs_asterisk()
-    output = example("finetune_whisper.py", "--steps", 6, "--batch-size", 4, "--held-out", 8)
-    before, after = map(float, re.findall(r"^WER \w+: +(\S+)%", output, re.MULTILINE))
-    assert after < before
+    output = example("finetune_whisper.py", "--steps", 4, "--batch-size", 2, "--held-out", 6)
+    before, after = (list(map(float, own)) for own in re.findall(r"WER \w+: (\S+)%.*loss (\S+)", output))
+    assert max(before[0], after[0]) < 60
+    assert after[1] < 0.8 * before[1]
 
 
 def test_a_speech_llm_batch_is_within_its_cap_and_only_answers_are_labels(tmp_path, monkeypatch):
