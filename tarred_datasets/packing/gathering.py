@@ -26,6 +26,7 @@ from tarred_datasets.storage.files import OpenFiles, describe
 
 _REWRITTEN = frozenset([*PATH_KEYS[:2], "shard_id"])
 _REMEMBERED_RECORDINGS = 1024
+_HOW_TO_CUT = "If that is the segment, give it as 'offset' and 'duration', in seconds."
 
 
 @dataclass
@@ -105,9 +106,10 @@ class Gathered:
                 None if main.source.staged else segments.segment_of(record, bounds, lambda: self.probe(main.source))
             )
             if fields is None:
-                advice = "If they are the segment, give it as 'offset' and 'duration', in seconds."
-                self.doubt(place, f"{bounds} did not cut the audio, and stay as fields. {advice}")
+                self.doubt(place, f"{bounds} did not cut the audio, and stay as fields. {_HOW_TO_CUT}")
             record |= fields or {}
+        elif start := segments.unread_start(record):
+            self.doubt(place, f"{start!r} did not cut the audio, and stays as a field. {_HOW_TO_CUT}")
         named, absent = self._named_files(record, folders, {own.key for own in further})
         # A column that only ever repeats the main clip's path is a name, unless it is called as clips are.
         sure = {own.key for own in named if own.source != main.source or own.key.endswith(columns.CLIP_ENDINGS)}

@@ -15,6 +15,7 @@ _BOUND = re.compile(
     r"(?:(?:seg|segment|audio)_)?(?:(?P<start>start|begin|onset)|end|(?P<stop>stop))"
     r"(?:[_ ]?(?P<unit>time|s|secs?|seconds?|ms|samples?|frames?))?"
 )
+_LIKE_A_START = re.compile(r"(.*[_ ]|t)?(start|begin|onset)([_ (].*)?|offset[_ (].*|from")
 _TO_THE_END = (-1, "-1", "")
 _OVERSHOOT = 0.5  # Seconds that a segment may run past the end, as in Kaldi.
 _AGREEMENT = 0.1  # Seconds by which two statements of one length may differ.
@@ -49,6 +50,18 @@ def bounds_of(record: Record) -> Bounds | None:
     return Bounds(
         start, end, "samples" if unit.startswith(("sample", "frame")) else "ms" if unit == "ms" else "seconds"
     )
+
+
+def unread_start(record: Record) -> str | None:
+    """For a line that starts with its file: a column of another name that seems to say otherwise."""
+    if record.get("offset") is not None:
+        return None
+    return next((key for key in record if _seems_a_start(key) and (_number(record[key]) or 0) > 0), None)
+
+
+@functools.lru_cache(1024)
+def _seems_a_start(key: str) -> bool:
+    return not _as_bound(key) and _LIKE_A_START.fullmatch(key.casefold()) is not None
 
 
 class _Unfit(Exception):

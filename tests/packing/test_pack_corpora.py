@@ -117,6 +117,8 @@ def test_what_would_be_misread_is_refused(tmp_path, table, message):
     ("fields", "message"),
     [
         ({"start": 0.2, "end": 0.4, "text": "a"}, "'start' and 'end' did not cut the audio"),
+        ({"utt_start": 0.2, "text": "a"}, "'utt_start' did not cut the audio"),
+        ({"offset_ms": 200, "text": "a"}, "'offset_ms' did not cut the audio"),
         ({"channel": 1, "text": "a"}, "'channel' stays as a field"),
         ({"Satz": "a"}, r"No line has a transcript or a label\. If one of \['Satz'\]"),
         ({"words": [{"word": "a"}]}, "No line has a transcript"),
