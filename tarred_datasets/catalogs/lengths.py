@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tarred_datasets.audio.decode import Probe
+from tarred_datasets.audio.parts import SLACK
 from tarred_datasets.audio.stated import TOLERANCE
-from tarred_datasets.catalogs.nemo.fields import number
+from tarred_datasets.catalogs.nemo.fields import OwnKeys, number
 
 STATED = "_stated"
 """Set in a line whose `duration` was trusted. Its clip is checked against that when it is read."""
@@ -48,4 +49,4 @@ def trusted_source(measured: Sequence[tuple[Mapping[str, Any], Probe]]) -> tuple
 
 def own_durations(seconds: float, further: Mapping[str, float]) -> dict[str, float]:
     """`KEY_duration` for each further clip of another length than the main one, which it would else be cut to."""
-    return {f"{key}_duration": own for key, own in further.items() if abs(own - seconds) > TOLERANCE}
+    return {OwnKeys.of(key).duration: own for key, own in further.items() if abs(own - seconds) > SLACK}

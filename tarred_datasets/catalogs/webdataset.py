@@ -47,7 +47,7 @@ _THREADS = 8
 _REMEMBERED_SHARDS = 1024  # They are only mapped.
 
 
-class _Samples(NamedTuple):
+class _ShardSamples(NamedTuple):
     """One shard's table of `_SCHEMA`, for reading a row at a time."""
 
     stems: pa.Array
@@ -58,7 +58,7 @@ class _Samples(NamedTuple):
     crcs: Ints
 
     @classmethod
-    def of(cls, table: pa.Table) -> "_Samples":
+    def of(cls, table: pa.Table) -> "_ShardSamples":
         stems, lines, extensions, spans, crcs = map(columns.whole, table.columns)
         return cls(stems, as_numpy(lines), extensions, *map(as_numpy, (spans.offsets, spans.values, crcs.values)))
 
@@ -87,7 +87,7 @@ class WebDataset(Catalog):
         self._tars, self._storage, self._lines = tars, storage, lines
         self._checks = checks_of(tars, storage)
         self._blocks = storage.cache.blocks("samples", self._key("by shard"), self._write)
-        self._recent: Recent[int, _Samples] = Recent(_REMEMBERED_SHARDS)
+        self._recent: Recent[int, _ShardSamples] = Recent(_REMEMBERED_SHARDS)
         summary = self._blocks[len(tars)]
         self.sizes = Tally(Stored(summary))
         damage, contents, links = zip(*json.loads(summary.schema.metadata[b"shards"]), strict=True)
@@ -133,12 +133,12 @@ class WebDataset(Catalog):
             spans[extension] = Span(file, start, size, f"{file_id}.{extension}", None if crc < 0 else crc)
         return spans
 
-    def samples(self, shard: int) -> _Samples:
+    def samples(self, shard: int) -> _ShardSamples:
         """Of a shard that has some."""
-        return self._recent.get(shard) or self._recent.remember(shard, _Samples.of(self._blocks[shard]))
+        return self._recent.get(shard) or self._recent.remember(shard, _ShardSamples.of(self._blocks[shard]))
 
-    def all_samples(self) -> Iterator[_Samples]:
-        return (_Samples.of(self._blocks[shard]) for shard in np.flatnonzero(self.sizes.rows).tolist())
+    def all_samples(self) -> Iterator[_ShardSamples]:
+        return (_ShardSamples.of(self._blocks[shard]) for shard in np.flatnonzero(self.sizes.rows).tolist())
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self._storage.cache.table(kind, self._key(key), build, quiet=quiet)
@@ -151,7 +151,7 @@ class WebDataset(Catalog):
             for table, own in ahead(self._table_of, self._tars, _THREADS):
                 writer.add(table)
                 facts.append(own)
-                yield Costs(_Samples.of(table).sizes() if len(table) else np.zeros(0))
+                yield Costs(_ShardSamples.of(table).sizes() if len(table) else np.zeros(0))
 
         facts: list[object] = []
         summary = count_costs(sizes())

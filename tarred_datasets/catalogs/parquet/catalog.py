@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tarred_datasets.catalogs.members import report_damage
 from tarred_datasets.catalogs.parquet.finding import find_parquet
-from tarred_datasets.catalogs.parquet.shard import Clips, Trust, lines_of, trust_in
+from tarred_datasets.catalogs.parquet.shard import RowMembers, Trust, lines_of, trust_in
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.errors import ShardError
@@ -39,7 +39,7 @@ class ParquetClips(Catalog):
     def __init__(self, files: list[File], storage: Storage, strict: bool) -> None:
         self._catalog_storage = self._storage = storage
         self._files, self._strict = files, strict
-        self._clips: Recent[int, Clips | str] = Recent(_REMEMBERED_SHARDS)
+        self._clips: Recent[int, RowMembers | str] = Recent(_REMEMBERED_SHARDS)
         survey = storage.cache.table("parquet", [self.cache_key(), files], self._survey).table
         self._counts: list[int] = survey["rows"].to_pylist()
         self._trust: dict[str, Trust] = json.loads(survey.schema.metadata[b"trust"])
@@ -64,7 +64,7 @@ class ParquetClips(Catalog):
     def members(self, shard: int, row: int) -> Mapping[str, Span]:
         if (clips := self._clips.get(shard)) is None:
             try:
-                clips = Clips(self._files[shard], self._storage)
+                clips = RowMembers(self._files[shard], self._storage)
             except UnsoundParquet as error:  # Remembered, or skipping its rows would spool it again for each.
                 clips = str(error)
             self._clips.remember(shard, clips)

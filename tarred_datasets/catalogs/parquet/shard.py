@@ -28,7 +28,7 @@ Trust: TypeAlias = tuple[str, int] | None
 _SAMPLED = 4  # So many clips are measured to test a stated length.
 
 
-class Clips:
+class RowMembers:
     """The members of the file's rows."""
 
     def __init__(self, file: File, storage: Storage) -> None:
@@ -119,7 +119,7 @@ def _stated(lines: pa.Table, trust: Trust) -> list[Record]:
 def _measured(
     file: File, lines: pa.Table, rows: list[int], clips: list[ClipColumn], storage: Storage, strict: bool
 ) -> Iterator[Record]:
-    members = Clips(file, storage)
+    members = RowMembers(file, storage)
     paths = lines.select(["audio_filepath", *(clip.name for clip in clips[1:])]).to_pylist()
     with OpenFiles() as files:
         for row in rows:
