@@ -280,6 +280,15 @@ def test_further_columns_are_further_clips(tmp_path, options):
         np.testing.assert_array_equal(dataset[1][name], samples(number))
 
 
+def test_rows_that_lack_a_further_clip_can_be_left_out(tmp_path):
+    path = write(tmp_path / "a.parquet", {"audio": [clip(0), clip(1)], "clean": [None, clip(8)]})
+    assert_holds(speech(path), range(2))
+    pairs = speech(path, audio={"clean": "clean"})
+    with pytest.raises(td.ManifestError, match="row 0 has no clip under 'clean'"):
+        pairs[0]
+    assert [sample["key"] for sample in pairs.select(lambda line: "clean" in line)] == ["u1"]
+
+
 def test_a_list_of_clips_is_a_clip_with_channels(tmp_path):
     path = write(tmp_path / "a.parquet", {"mics": [[clip(7), clip(14)]], "audio": [clip(0)]})
     (sample,) = speech(path, audio={"mics": "mics"}, channel_selector=None)

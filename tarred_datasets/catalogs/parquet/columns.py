@@ -71,6 +71,11 @@ def read_lines(parquet: pq.ParquetFile, clips: list[ClipColumn], location: str) 
     for clip in clips:
         named = [[path or f"{own}.{clip.name}" for path in row] for own, row in zip(ids, paths[clip.name], strict=True)]
         lines[clip.name] = named if clip.is_list else [path for (path,) in named]
+        if clip.path_leaf and clip is not clips[0]:  # So that `select` can tell which rows have this clip.
+            present = table[clip.name].is_valid().to_pylist()
+            lines[clip.name] = [
+                own if is_there else None for own, is_there in zip(lines[clip.name], present, strict=True)
+            ]
     main = lines.pop(AUDIO) if clips[0].name == AUDIO else lines[clips[0].name]
     return lines | {FILE_ID: ids, "audio_filepath": main}
 

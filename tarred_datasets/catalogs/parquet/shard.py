@@ -43,10 +43,10 @@ class RowMembers:
         (place,) = self._index.places(main.bytes_leaf, row)
         spans = dict.fromkeys([AUDIO, main.name], self._span(place, line["audio_filepath"], row))
         for column in further:
-            paths = line[column.name] if column.is_list else [line[column.name]]
-            for at, (place, path) in enumerate(
-                zip(self._index.places(column.bytes_leaf, row), paths or (), strict=False)
-            ):
+            if (named := line[column.name]) is None:
+                continue
+            paths = named if column.is_list else [named]
+            for at, (place, path) in enumerate(zip(self._index.places(column.bytes_leaf, row), paths, strict=False)):
                 with contextlib.suppress(AbsentMember):  # It is missed only by a dataset that asks for it.
                     spans[f"{column.name}.{at}" if column.is_list else column.name] = self._span(place, path, row)
         return spans
