@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -73,7 +74,7 @@ def leaves_of(parquet: pq.ParquetFile) -> list[str]:
     return [parquet.schema.column(number).path for number in range(parquet.metadata.num_columns)]
 
 
-def by_row(column: pa.Array | pa.ChunkedArray) -> list[list[object]]:
+def by_row(column: pa.Array | pa.ChunkedArray) -> list[list[Any]]:
     """A column that was read with one leaf, as a list of that leaf's values for each row."""
 
     def leaf(value: object) -> object:
