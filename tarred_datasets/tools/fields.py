@@ -4,19 +4,32 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, PATH_KEYS, OwnKeys, is_path_list, number
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
 from tarred_datasets.catalogs.nemo.matching import is_audio
+from tarred_datasets.catalogs.nemo.paged import PagedManifest
+from tarred_datasets.engine.lines import Line
 from tarred_datasets.text.transcripts import Transcripts
 
 TARGET_KEYS = (*Transcripts().text_columns, "token_labels", *LABEL_KEYS)
 """Where datasets look for a transcript or a label."""
+
+BARE_CLIPS = "No clip has a transcript or a label beside it, and no manifest was found. Name any with --manifest."
 
 
 def has_target(record: Mapping[str, Any]) -> bool:
     """A `target` that names a clip is no label."""
     values = (record.get(key) for key in TARGET_KEYS)
     return any(value not in (None, "") and not (isinstance(value, str) and is_audio(value)) for value in values)
+
+
+def has_targets(manifest: PagedManifest) -> bool:
+    """Whether any line has one. It reads only as far as the first that does."""
+    numbers = np.flatnonzero(manifest.pages.sizes).tolist() if manifest.names.keys() & TARGET_KEYS else []
+    pages = map(manifest.page, numbers)
+    return any(has_target(Line(page, line)) for page in pages for line in range(len(page.table)))
 
 
 def untranscribed_note(keys: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ from tarred_datasets.catalogs.folders import Located
 from tarred_datasets.catalogs.members import MemberRows, Members
 from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, label_name
 from tarred_datasets.catalogs.nemo.listed import ListedRows
+from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS
 from tarred_datasets.catalogs.tokens.metadata import Metadata
 from tarred_datasets.catalogs.tokens.store import TokenStore
 from tarred_datasets.catalogs.webdataset import SampleRows
@@ -24,14 +25,14 @@ from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.npy import PICKLE_SUFFIXES, as_tokens, describe_npy
 from tarred_datasets.formats.pickles import unpickle
-from tarred_datasets.packing.walking import each_row, pages_of
+from tarred_datasets.packing.walking import pages_of
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.order import Shards
 from tarred_datasets.plan.planner import Planner
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.progress import progress_bar
-from tarred_datasets.tools.fields import TARGET_KEYS, has_target, untranscribed_note
+from tarred_datasets.tools.fields import BARE_CLIPS, has_targets, untranscribed_note
 from tarred_datasets.tools.in_place import Found, InPlace
 from tarred_datasets.tools.lengths import Lengths
 
@@ -154,7 +155,8 @@ def _survey(located: Found, lengths: Lengths) -> Survey:
     extensions = Counter(own for row in range(len(rows)) for own in rows.line(row)["extensions"])
     lengths.extend(rows.sizes())
     why = "these samples have no durations; give the Loader a batch_size"
-    return Survey("samples", "bytes", lengths, rows.shard_bounds, sizes, rows.filtered, {"extensions": extensions}, why)
+    tallies, notes = {"extensions": extensions}, [BARE_CLIPS] if extensions.keys() <= AUDIO_EXTENSIONS else []
+    return Survey("samples", "bytes", lengths, rows.shard_bounds, sizes, rows.filtered, tallies, why, notes=notes)
 
 
 def _in_place(found: InPlace, lengths: Lengths) -> Survey:
@@ -190,10 +192,7 @@ def _speech(rows: ListedRows, sizes: list[int], lengths: Lengths) -> Survey:
     if "characters" in tallies:  # Equal counts are then listed by code.
         tallies["characters"] = Counter(dict(sorted(tallies["characters"].items())))
     bounds = np.append(rows.shard_bounds[:-2], len(rows))  # Lines without a shard count with the last.
-    has_targets = any(key in rows.manifest.names for key in TARGET_KEYS) and any(
-        has_target(rows.line(row)) for row in each_row(rows)
-    )
-    notes = [] if has_targets else [untranscribed_note(rows.manifest.names)]
+    notes = [] if has_targets(rows.manifest) else [untranscribed_note(rows.manifest.names)]
     return Survey("speech", "seconds", lengths, bounds, sizes, dict(filtered), tallies, rows=rows, notes=notes)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from tarred_datasets.catalogs.folders import WORK, Located
 from tarred_datasets.catalogs.nemo.fields import is_set
+from tarred_datasets.catalogs.sidecars import SidecarManifest
 from tarred_datasets.catalogs.tokens.metadata import Metadata
-from tarred_datasets.errors import ConfigError, ManifestError, ShardError
+from tarred_datasets.errors import ConfigError, ManifestError, ShardError, TarredError
 from tarred_datasets.formats.json_lines import Record, records
 from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.packing.executor import Executor
@@ -18,7 +19,7 @@ from tarred_datasets.storage.patterns import MANIFESTS
 from tarred_datasets.tools.checks import ShardCheck
 from tarred_datasets.tools.clip_checks import Checked, ClipCheck, Listed
 from tarred_datasets.tools.comparisons import SeenClips
-from tarred_datasets.tools.fields import untranscribed_note
+from tarred_datasets.tools.fields import BARE_CLIPS, has_targets, untranscribed_note
 from tarred_datasets.tools.findings import Finding, FindingTable, Heading, LinePlaces
 from tarred_datasets.tools.usable_lines import UsableLines
 
@@ -82,10 +83,12 @@ def verify(
         manifest.assign(shards, storage)
         listed = manifest.by_shard(len(shards))
     verdict, clips = Verdict(findings, manifest, len(shards)), SeenClips(shards, manifest, by_content, scratch)
+    with_clips: set[int] = set()
 
     def note(shard: int, checked: Checked) -> None:
         findings.add(checked.findings, Heading.SHARDS, shard)
         clips.add(shard, checked)
+        with_clips.update([shard] if checked.clips else [])
         verdict.members += checked.members
         verdict.shards_with_checksums += checked.has_checksums
         if checked.damaged:
@@ -102,7 +105,25 @@ def verify(
     clips.compare(findings)
     if manifest is not None and len(manifest) and not manifest.has_targets:
         verdict.notes.append(untranscribed_note(manifest.keys))
+    elif manifest is None and with_clips:
+        verdict.notes += _about_sidecars(located, sorted(with_clips))
     return verdict
+
+
+def _about_sidecars(located: Located, shards: list[int]) -> list[str]:
+    """A note, if nothing beside the clips of these shards gives a transcript or a label."""
+    keys: dict[str, None] = {}
+    try:
+        if not located.has_transcripts():
+            return [BARE_CLIPS]
+        for shard in shards:
+            lines = SidecarManifest([located.shards.shards[shard]], located.storage, strict=True, as_samples=True)
+            if has_targets(lines):
+                return []
+            keys |= lines.names
+    except TarredError:  # Such faults are among the findings, and leave the question open.
+        return []
+    return [untranscribed_note(keys)]
 
 
 def _foreign(located: Located, metadata: Metadata) -> Iterator[Finding]:

@@ -24,7 +24,7 @@ from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, Span
 from tarred_datasets.tools.clip_checks import Checked, ClipCheck, Listed
 from tarred_datasets.tools.comparisons import SeenClips
-from tarred_datasets.tools.fields import further_part, has_target, untranscribed_note
+from tarred_datasets.tools.fields import further_part, has_targets, untranscribed_note
 from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 from tarred_datasets.tools.in_place import InPlace
 from tarred_datasets.tools.usable_lines import outside_labels
@@ -109,7 +109,7 @@ def verify_in_place(
     workers.run("Verifying", BlockCheck.run, checks, list(map(len, blocks)), note)
     seen.compare(findings)
     verdict.shards_with_checksums = len(with_checksums)
-    verdict.notes += [] if gathering.has_targets else [untranscribed_note(manifest.names)]
+    verdict.notes += [] if has_targets(manifest) else [untranscribed_note(manifest.names)]
     return verdict
 
 
@@ -118,13 +118,11 @@ class _Gathering:
 
     def __init__(self, rows: ListedRows, labels: Collection[str] | None, findings: FindingTable) -> None:
         self._rows, self._labels, self._findings = rows, labels, findings
-        self.has_targets = False
 
     def members(self, block: range, shard: File) -> dict[Span, list[Listed]]:
         users = defaultdict[Span, list[Listed]](list)
         for row in block:
             line = self._rows.line(row)
-            self.has_targets = self.has_targets or has_target(line)
             if self._labels is not None:
                 self._findings.add(outside_labels(line, self._labels, line.entry), Heading.LINES)
             try:

@@ -140,9 +140,15 @@ def test_unpack_writes_further_clips(pairs, tmp_path):
 
 
 def test_verify_and_inspect_say_when_nothing_is_transcribed(pairs, tmp_path):
-    for data, column in ((pairs[0], "source"), (shar(tmp_path / "shar", text=None), "recording_id")):
+    described = write_tar(tmp_path / "a.tar", {"a.wav": encode(clip(0)), "a.json": b'{"spoken": "a b"}'})
+    cuts = shar(tmp_path / "shar", text=None)
+    for data, column in ((pairs[0], "source"), (cuts, "recording_id"), (described, "spoken")):
         for name in ("verify", "inspect"):
             done = command(name, data)
             assert done.exit_code == 0
             (note,) = [line for line in done.stdout.splitlines() if "No line has a transcript or a label" in line]
             assert column in note
+    bare = write_tar(tmp_path / "b.tar", {"a.wav": encode(clip(0))})
+    assert all("No clip has a transcript" in command(name, bare).stdout for name in ("verify", "inspect"))
+    transcribed = write_tar(tmp_path / "c.tar", {"a.wav": encode(clip(0)), "a.txt": b"a b"})
+    assert report("verify", transcribed)["notes"] == []
