@@ -31,7 +31,7 @@ class WhisperEnds:
 
         self._ids: dict[str, int] = tokenizer.get_added_vocab()
         known = {name: code for name, code in TO_LANGUAGE_CODE.items() if f"<|{code}|>" in self._ids}
-        self._codes = {code: code for code in known.values()} | known
+        self._codes: dict[str, str] = {code: code for code in known.values()} | known
         self._eos: int = tokenizer.eos_token_id
         self._language, self._task = tokenizer.language, tokenizer.task
         self._timestamps = bool(tokenizer.predict_timestamps)
@@ -55,6 +55,7 @@ class WhisperEnds:
         return self._codes[_known("language", language.lower(), self._codes)]
 
     def _task_of(self, line: Mapping[str, Any], language: str | None) -> str | None:
+        task: str | None
         if stated := _first(line, self._TASK):
             task = _TASKS[_known("task", stated.lower(), _TASKS)]
         else:  # `generate` transcribes when it is given only a language, so labels without a task would not match it.

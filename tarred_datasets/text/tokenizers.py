@@ -108,7 +108,7 @@ class AggregateTokenizer:
     """
 
     def __init__(self, tokenizers: Mapping[str, Any]) -> None:
-        self.tokenizers_dict = {
+        self.tokenizers_dict: dict[str, Any] = {
             lang: HuggingFaceTokenizer(part) if is_from_transformers(part) else part
             for lang, part in tokenizers.items()
         }
