@@ -61,6 +61,11 @@ def read_frames(
     return part
 
 
+def frames_of(duration: float, rate: int) -> int:
+    """A line's duration as a `count`. Only a duration of 0 stands for all."""
+    return max(int(duration * rate), 1) if duration > 0 else 0
+
+
 def fitted(samples: Array, frames: int) -> Array:
     """Cut to so many frames, or filled up with silence."""
     if len(samples) >= frames:

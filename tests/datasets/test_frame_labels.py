@@ -170,3 +170,10 @@ def test_joined_labels_are_cut_too(tmp_path):
     side = write_lines(tmp_path / "side" / "codes.jsonl", [{"key": "a", "codes": UNITS}])
     dataset = labelled(tmp_path, [{}], frame_labels=None).crops(0.5).join(side, frame_labels={"codes": 50})
     assert dataset[0]["codes"].tolist() == heard(dataset[0]).tolist()
+
+
+@pytest.mark.parametrize("units", [UNITS, " ".join(map(str, UNITS))])
+def test_saved_windows_have_their_own_labels(tmp_path, units):
+    labelled(tmp_path, [{"units": units, "duration": None}]).windows(0.8).save_manifest(path := tmp_path / "saved.json")
+    saved = td.AudioDataset(tmp_path / "audio_0.tar", path, sample_rate=RATE, frame_labels={"units": 50})
+    assert [sample["units"].tolist() for sample in saved] == [UNITS[:40], UNITS[40:80], UNITS[80:]]

@@ -15,6 +15,7 @@ from helpers import (
     encode,
     flat,
     noise,
+    read_lines,
     spy_on_reads,
     write_lines,
     write_tar,
@@ -212,6 +213,21 @@ def test_a_mix_by_hours_counts_the_parts(tmp_path, monkeypatch, large):
     assert sum(key.startswith("crops/") for key in keys) == len(keys) / 2
 
 
+@pytest.mark.parametrize("cut", [lambda whole: whole.crops(0.1), lambda whole: whole.windows(0.15).crops(0.1)])
+def test_a_batch_is_loaded_together_and_equals_its_samples_one_by_one(data, monkeypatch, cut):
+    def loaded(**options):
+        parts = cut(data.dicts(fields=["duration"], **options))
+        return list(td.Loader(td.Mix([parts, parts.select([1, 3])], [1, 0.1]), batch_size=5, shuffle=True))
+
+    singly = loaded(transform=lambda sample, context: sample)
+    assert_same(loaded(), singly)
+
+
+def test_a_line_shorter_than_a_frame_does_not_get_the_rest_of_its_recording(tmp_path):
+    whole = recording(tmp_path, noise(RATE), duration=1e-6)
+    assert len(whole.crops(1)[0]["audio"]) == len(whole.windows(1)[0]["audio"]) == 1
+
+
 def test_transform_augmentor_and_features_get_the_part(data):
     slower = {"speed": {"prob": 1, "min_speed_rate": 2, "max_speed_rate": 2}}
     dataset = data.dicts(
@@ -263,6 +279,9 @@ def test_saved_windows_are_a_manifest_of_the_same_audio(data, tmp_path):
     windows.save_manifest(tmp_path / "windows.json")
     saved = td.AudioDataset(data.tars, tmp_path / "windows.json", sample_rate=RATE)
     assert_same([sample["audio"] for sample in saved], [sample["audio"] for sample in windows])
+    assert "text" not in saved[0]
+    data.dicts(fields=["text"]).windows(0.1).save_manifest(tmp_path / "with_text.json")
+    assert read_lines(tmp_path / "with_text.json")[0]["text"] == "amber"
 
 
 @pytest.mark.parametrize(

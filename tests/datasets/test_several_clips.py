@@ -83,6 +83,9 @@ def test_a_clip_with_a_place_of_its_own_runs_along_if_it_is_as_long(tmp_path):
     clips = {"a.wav": noise(RATE), "b.wav": np.concatenate([noise(8000, 1), noise(RATE), noise(8000, 2)])}
     crop = tarred(tmp_path, clips, [LINE | {"target_offset": 0.5, "target_duration": 1}], audio=PAIR).crops(0.1)[0]
     assert_same(crop["clean"], crop["noisy"])
+    td.AudioDataset(tmp_path, sample_rate=RATE).windows(0.4).save_manifest(tmp_path / "windows.json")
+    saved = td.AudioDataset(tmp_path / "audio_0.tar", tmp_path / "windows.json", sample_rate=RATE, audio=PAIR)
+    assert_same([own["clean"] for own in saved], list(torch.tensor(clips["a.wav"]).split(6400)))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Rows that are windows of a manifest's lines. They are counted once, and worked out from a page when it is read."""
 
 import bisect
+import copy
 import hashlib
-from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +14,30 @@ from numpy.typing import NDArray
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.audio.decode import as_seconds
 from tarred_datasets.catalogs.nemo.listed import ListedRows
-from tarred_datasets.engine.lines import Line, Lines
+from tarred_datasets.engine.lines import Line, LineBatch, Lines
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Costs, Tally, count_costs
+from tarred_datasets.formats.columns import Column
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Span
+from tarred_datasets.storage.member_columns import MemberColumns
 
 _MARK = "@"
+
+
+class _Overlaid(dict[str, Column]):
+    def __init__(self, under: Mapping[str, Column]) -> None:
+        self._under = under
+
+    def __missing__(self, name: str) -> Column:
+        return self._under[name]
+
+
+def _constant(value: Any, line: int) -> Any:
+    return value
 
 
 class Excerpt(Lines):
@@ -31,9 +46,15 @@ class Excerpt(Lines):
     def __init__(self, whole: Line, start: int, frames: int, rate: int, key: str) -> None:
         self.whole, self.start, self.frames, self._key = whole, start, frames, key
         offset, duration = as_seconds(int(whole.get("offset", 0) * rate) + start, rate), as_seconds(frames, rate)
-        own: dict[str, Any] = {"offset": lambda _: offset, "duration": lambda _: duration}
-        self.name, self.names = whole.lines.name, {**whole.lines.names, "offset": None}
-        self.field = ChainMap(own, whole.lines.field)  # type: ignore[assignment]
+        self.name, self.names = whole.lines.name, whole.lines.names
+        self.field = _Overlaid(whole.lines.field)
+        self.restate({"offset": offset, "duration": duration})
+
+    def restate(self, values: Mapping[str, Any]) -> None:
+        """Give fields other values. None takes one away."""
+        self.names = {**self.names, **dict.fromkeys(values)}
+        for name, value in values.items():
+            self.field[name] = partial(_constant, value)
 
     def as_line(self) -> Line:
         return Line(self, self.whole.number)
@@ -96,6 +117,8 @@ class WindowRows(ListedRows):
     `measured` has the seconds of every row of `whole`, where its lines do not tell them all.
     """
 
+    _restate: Callable[[Excerpt, float], Mapping[str, Any]] | None = None
+
     def __init__(self, whole: ListedRows, windows: Windows, measured: Floats | None) -> None:
         Rows.__init__(self, whole.catalog, whole.starts)
         self.whole, self.windows, self._measured = whole, windows, measured
@@ -110,11 +133,19 @@ class WindowRows(ListedRows):
         moved = dict(zip(whole.shard_bounds.tolist(), self.shard_bounds.tolist(), strict=True))
         self.picks = [(moved[start], moved[stop], *others) for start, stop, *others in whole.picks]  # type: ignore[misc]
 
+    def restating(self, values: Callable[[Excerpt, float], Mapping[str, Any]]) -> "WindowRows":
+        """These rows, whose lines have the values that a function gives for a window and its whole clip's seconds."""
+        other = copy.copy(self)
+        other._restate = values
+        return other
+
     def rows_of(self, wholes: Ints) -> Ints:
         """The windows of those rows of `whole`, in their order."""
         counts = self._counts()
         own = counts[wholes]
-        return np.repeat((np.cumsum(counts) - counts)[wholes] - (np.cumsum(own) - own), own) + np.arange(own.sum())
+        firsts, places = (np.cumsum(counts) - counts)[wholes], np.cumsum(own) - own
+        rows: Ints = np.repeat(firsts - places, own) + np.arange(own.sum())
+        return rows
 
     def seconds(self) -> Floats:
         """Of every window."""
@@ -127,10 +158,16 @@ class WindowRows(ListedRows):
         whole_row, start, frames = self._window(row)
         whole = self.whole.line(whole_row)
         key = self.windows.key(whole.lines.key(whole.number), start, frames)
-        return Excerpt(whole, start, frames, self.windows.rate, key).as_line()
+        window = Excerpt(whole, start, frames, self.windows.rate, key)
+        if self._restate is not None:
+            seconds = whole["duration"] if self._measured is None else self._measured.item(whole_row)
+            window.restate(self._restate(window, seconds))
+        return window.as_line()
 
-    def together(self, rows: list[int], files: OpenFiles) -> None:
-        return None
+    def together(self, rows: list[int], files: OpenFiles) -> tuple[MemberColumns, LineBatch] | None:
+        """The lines are those of the whole clips."""
+        self.whole.verify_checksums = self.verify_checksums
+        return self.whole.together([self._window(row)[0] for row in rows], files)
 
     def spans(self, shard: int, number: int) -> Mapping[str, Span]:
         return self.whole.spans(shard, number)

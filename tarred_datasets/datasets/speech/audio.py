@@ -20,6 +20,7 @@ from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
 from tarred_datasets.datasets.speech.contents import TRANSCRIPTS, Contents, Wanted
 from tarred_datasets.datasets.speech.given_costs import CostOfLine, capped, given_cost
 from tarred_datasets.datasets.speech.line_costs import LineCost, token_counts
+from tarred_datasets.datasets.speech.saved_windows import standing_alone
 from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field, lengths_name
 from tarred_datasets.engine.collation.padding import Allocate, pad
 from tarred_datasets.engine.context import Context, key_in
@@ -163,11 +164,17 @@ class AudioDataset(SpeechDataset):
     def save_manifest(self, path: PathLike, rename: Mapping[str, str] | None = None) -> None:
         """Write the lines of these samples, with any joined fields, as a NeMo manifest over the same tars or files.
 
-        `rename` gives fields other names there. A window is written with its own `offset` and `duration`.
+        `rename` gives fields other names there. A window is written with its own `offset`, `duration` and frame labels,
+        and with its clip's transcript only if `fields` or `rename` names "text".
 
             speech.join("predictions.jsonl").save_manifest("relabelled.json", rename={"prediction": "text"})
         """
-        save_manifest(self.rows, chosen_rows(self), path, rename or {}, self._storage)
+        rows = self.rows
+        if isinstance(rows, WindowRows):
+            rows = standing_alone(
+                rows, self._contents.labels, keeps_text="text" in (*self._wanted.fields, *(rename or ()))
+            )
+        save_manifest(rows, chosen_rows(self), path, rename or {}, self._storage)
 
     def cost(self, name: str) -> Floats:
         if name in self._wanted.costs:
@@ -209,13 +216,19 @@ class AudioDataset(SpeechDataset):
         return token_counts(self.rows, tokenize, tokenize.parser, ["of lines", TRANSCRIPTS])
 
     def _load_together(self, together: Together) -> Sequence[Any] | None:
-        return super()._load_together(together) if self._reader.is_idle else None
+        if self._reader.is_idle:
+            return super()._load_together(together)
+        if not (self._reader.only_cuts and together.origin) or (found := self._members_together(together)) is None:
+            return None
+        lines, origins = list(map(self.rows.line, together.rows)), list(map(together.origin, range(len(together.rows))))
+        parts = self._reader.read_parts(lines, list(found[0]), origins, self._channels)
+        return [self._with_fields(sample, line, together.source) for sample, line in parts]
 
     def _loaded(self, row: int, line: Line, member: Member, context: Context) -> Any:
         if self._reader.is_idle:
             return super()._loaded(row, line, member, context)
         augment = partial(self._augmented, line=line, member=member, context=context) if self._changes_clips() else None
-        aligned, part = self._reader.read(line, context, self._channels_of, augment)
+        aligned, part = self._reader.read(line, member, context, self._channels_of, augment)
         return self._with_fields(aligned, part, context.source)
 
     def _sample(self, row: int, line: Line, clip: Deferred | Array, source: str | None, warn: Warn) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from tarred_datasets.audio.augment.augmentor import is_built_in, longest_after
 from tarred_datasets.audio.clips import Channels, among, as_channels, read_clip, read_clips, trim_silence
 from tarred_datasets.audio.decode import probe
-from tarred_datasets.audio.parts import read_files
+from tarred_datasets.audio.parts import frames_of, read_files
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.audio.stated import confirm_duration
 from tarred_datasets.catalogs.lengths import STATED
@@ -35,6 +35,7 @@ from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, Tarr
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.member_columns import MemberColumns
 from tarred_datasets.text.normalise import Warn
 
 
@@ -94,26 +95,26 @@ class SpeechDataset(TarredDataset):
         """An unfinished sample."""
         raise NotImplementedError
 
-    def _load_together(self, together: Together) -> Sequence[Any] | None:
-        """Only where no step needs a sample's context."""
-        plain = self._decodes_itself() and not self._changes_clips() and not self._channel_key
-        if (
-            not plain
-            or TRACKS in self.rows.manifest.names
-            or getattr(self.load, "__func__", None) is not SpeechDataset.load
-        ):
+    def _members_together(self, together: Together) -> tuple[MemberColumns, LineBatch] | None:
+        """The main members and their lines, but only where no step needs a sample's context."""
+        names = self.rows.manifest.names
+        plain = self._decodes_itself() and not (self._changes_clips() or self._channel_key or TRACKS in names)
+        if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
             return None
-        rows, _, files, source, warn, _ = together
-        if (found := self.rows.together(rows, files)) is None:
-            return None
-        manifest, (members, lines) = self.rows.manifest, found
-        if STATED in manifest.names:
-            for member, line in zip(members, lines, strict=True):
+        found = self.rows.together(together.rows, together.files)
+        if found is not None and STATED in names:
+            for member, line in zip(*found, strict=True):
                 _confirm(member, line)
+        return found
+
+    def _load_together(self, together: Together) -> Sequence[Any] | None:
+        if (found := self._members_together(together)) is None:
+            return None
+        rows, manifest, (members, lines) = together.rows, self.rows.manifest, found
         offsets = lines.values("offset") if "offset" in manifest.names else [math.nan] * len(rows)
         durations = [0.0] * len(rows) if manifest.whole_clips else lines.values("duration")
         clips = read_clips(members, offsets, durations, self.featurizer.sample_rate, self._channels, self.trim)
-        return self._samples(rows, lines, clips, source, warn)
+        return self._samples(rows, lines, clips, together.source, together.warn)
 
     def _samples(
         self, rows: list[int], lines: LineBatch, clips: Stack | list[Any], source: str | None, warn: Warn
@@ -174,7 +175,7 @@ class SpeechDataset(TarredDataset):
             return self._process(member, offset, duration, context)
         rate, channels = self.featurizer.sample_rate, self._channels_of(line)
         if len(files) > 1:
-            clip = read_files(files, int(offset * rate), int(duration * rate), rate, channels)
+            clip = read_files(files, int(offset * rate), frames_of(duration, rate), rate, channels)
             clip = trim_silence(realise(clip, np.float32)) if self.trim else clip
         else:
             clip = read_clip(member, offset, duration, rate, channels, self.trim)

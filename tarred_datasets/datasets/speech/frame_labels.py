@@ -68,10 +68,10 @@ class FrameLabels(NamedTuple):
                 is_added |= (middles < 0) | (middles >= move.frames)
             middles = middles.clip(0, move.frames - 0.5)
         places = np.minimum(((start + middles) / hop + _TINY).astype(np.int64), len(labels) - 1)
-        if not is_added.any():
-            return labels[places]
-        moved: Array = labels[places].astype(np.result_type(labels.dtype, np.min_scalar_type(self.filler)))
-        moved[is_added] = self.filler
+        moved: Array = labels[places]
+        if is_added.any():
+            moved = moved.astype(np.result_type(labels.dtype, np.min_scalar_type(self.filler)))
+            moved[is_added] = self.filler
         return moved
 
     def _parse(self, line: Line) -> Array:
