@@ -47,7 +47,7 @@ class Clips(NamedTuple):
     read_by_kernel: float
 
 
-class Contents:
+class BatchContents:
     def __init__(self, sources: Sources, files: OpenFiles) -> None:
         self._sources, self._files = sources, files
         self._lengths = functools.cache(self._measure)

@@ -9,7 +9,7 @@ from tarred_datasets.audio import kernel
 from tarred_datasets.engine.loader.feed import Delivery, Feed
 from tarred_datasets.engine.loader.loader import Loader
 from tarred_datasets.storage.files import OpenFiles
-from tarred_datasets.tools.bench.contents import Clips, Contents, count_samples
+from tarred_datasets.tools.bench.contents import BatchContents, Clips, count_samples
 from tarred_datasets.tools.bench.findings import Breakdown, Findings, Trial
 from tarred_datasets.tools.bench.machine import Traffic, usable_cores
 from tarred_datasets.tools.bench.stages import Profile, profiling
@@ -32,7 +32,7 @@ def measure(loader: Loader, counts: Sequence[int], seconds: float, step_seconds:
     passes would find it in a cache, so those that did not are made again.
     """
     feed = Feed(loader)
-    with OpenFiles() as files, contextlib.closing(Contents(feed.sources, files)) as contents:
+    with OpenFiles() as files, contextlib.closing(BatchContents(feed.sources, files)) as contents:
         passes = _Passes(feed, contents, seconds, step_seconds)
         profiled = passes.profile()
         first_read: Breakdown | None = None
@@ -78,7 +78,7 @@ class _Profiled(NamedTuple):
 
 
 class _Passes:
-    def __init__(self, feed: Feed, contents: Contents, seconds: float, step_seconds: float) -> None:
+    def __init__(self, feed: Feed, contents: BatchContents, seconds: float, step_seconds: float) -> None:
         self._feed, self._contents = feed, contents
         self._seconds, self._step_seconds = seconds, step_seconds
 
