@@ -1,4 +1,4 @@
-"""Subsets whose left-out samples are counted in `stats.filtered`."""
+"""Datasets that are made from another, such as subsets whose left-out samples are counted in `stats.filtered`."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tarred_datasets.engine.catalog_dataset import CatalogDataset
+from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import NothingLeft
 from tarred_datasets.plan.hashing import Ints
 
@@ -29,6 +30,18 @@ def counting(dataset: D, filtered: Mapping[str, int]) -> D:
     other = dataset._copy()
     other._filtered = {**dataset._filtered, **filtered}
     return other
+
+
+def over(dataset: D, rows: Rows, chosen: Ints | None) -> D:
+    """A dataset like this one, of the chosen ones of those rows, or with None of all."""
+    other = dataset._copy()
+    other.rows, other._chosen = rows, chosen
+    return other
+
+
+def subset_rows(dataset: CatalogDataset) -> Ints | None:
+    """`chosen_rows`, or None where the dataset is no subset."""
+    return dataset._chosen
 
 
 def chosen_rows(dataset: CatalogDataset) -> Ints:

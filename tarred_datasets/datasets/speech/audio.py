@@ -17,7 +17,7 @@ from tarred_datasets.catalogs.nemo.windows import WindowRows, Windows
 from tarred_datasets.catalogs.opening import Data, find_speech
 from tarred_datasets.datasets.speech.aligned import AlignedReader
 from tarred_datasets.datasets.speech.base import SpeechDataset, SpeechOptions
-from tarred_datasets.datasets.speech.contents import TRANSCRIPTS, Contents, Wanted
+from tarred_datasets.datasets.speech.contents import TRANSCRIPTS, SampleContents, Wanted
 from tarred_datasets.datasets.speech.given_costs import CostOfLine, capped, given_cost
 from tarred_datasets.datasets.speech.line_costs import LineCost, token_counts
 from tarred_datasets.datasets.speech.saved_windows import standing_alone
@@ -27,7 +27,7 @@ from tarred_datasets.engine.context import Context, key_in
 from tarred_datasets.engine.costs import Cost, ShardCost
 from tarred_datasets.engine.deferred import Array, Deferred, realise
 from tarred_datasets.engine.lines import Line
-from tarred_datasets.engine.subsets import chosen_rows
+from tarred_datasets.engine.subsets import chosen_rows, over, subset_rows
 from tarred_datasets.engine.traits import Together
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats
@@ -101,7 +101,7 @@ class AudioDataset(SpeechDataset):
                 batch["audio"], batch["offset"]
         """
         self._refuse_after_crops("crops")
-        other = self._copy()
+        other = over(self, self.rows, subset_rows(self))
         other._crop = self._frames_in("seconds", seconds)
         other._deliver(self._wanted)
         return other
@@ -118,16 +118,15 @@ class AudioDataset(SpeechDataset):
         self._refuse_after_crops("windows")
         if isinstance(self.rows, WindowRows):
             raise ConfigError("This dataset has windows already. Call windows once, on the dataset of whole clips.")
-        if self._epoch_size:
+        if self.engine_traits.endless:
             raise ConfigError(
                 "The epoch_size of a resampled dataset counts whole clips. Call windows before resampled."
             )
         size = self._frames_in("seconds", seconds)
         windows = Windows(size, size if hop is None else self._frames_in("hop", hop), self.featurizer.sample_rate)
         stated = self.rows.histogram("duration")
-        other = self._copy()
-        other.rows = WindowRows(self.rows, windows, None if stated and stated.tops[0] > 0 else self._seconds())
-        other._chosen = None if self._chosen is None else other.rows.rows_of(self._chosen)
+        rows = WindowRows(self.rows, windows, None if stated and stated.tops[0] > 0 else self._seconds())
+        other = over(self, rows, None if (chosen := subset_rows(self)) is None else rows.rows_of(chosen))
         other._deliver(self._wanted)
         return other
 
@@ -155,8 +154,8 @@ class AudioDataset(SpeechDataset):
                 "Windows have no lines of their own to join to. Call join before windows, or write the windows with "
                 "save_manifest, and open that."
             )
-        other = self._copy()
-        other.rows, names = joined(self.rows, self._chosen, paths, on, self._storage)
+        rows, names = joined(self.rows, subset_rows(self), paths, on, self._storage)
+        other = over(self, rows, subset_rows(self))
         wanted = self._wanted.adding(fields, tokenizer, frame_labels, pad_values, costs)
         other._deliver(wanted if fields is not None else wanted.offering(names))
         return other
@@ -266,7 +265,7 @@ class AudioDataset(SpeechDataset):
         """Work out all that follows from the rows, the crop and what is wanted of each line."""
         rate, windows = self.featurizer.sample_rate, self.rows.windows if isinstance(self.rows, WindowRows) else None
         self._wanted, self.tokenizer = wanted, wanted.tokenizer
-        self._contents = contents = Contents(wanted, self.rows, bool(self._crop or windows), bool(self.transform))
+        self._contents = contents = SampleContents(wanted, self.rows, bool(self._crop or windows), bool(self.transform))
         self._reader = AlignedReader(
             rate,
             wanted.clips,

@@ -96,7 +96,7 @@ class Wanted:
         return {"audio": clips, "frame_labels": sorted(self.label_rates.items())}
 
 
-class Contents:
+class SampleContents:
     """What is wanted of these rows, checked against them. Samples that are `parts` have only some of their clips.
 
     `forms` has the form of all that a sample holds, and `columns` are those that it is made from.
