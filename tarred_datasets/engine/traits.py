@@ -19,7 +19,7 @@ class Together(NamedTuple):
     files: OpenFiles
     source: str | None
     warn: Callable[[str, str], object]
-    origin: Callable[[int], tuple[int, ...]] | None = None
+    origin: Callable[[int], tuple[int, ...]]
 
 
 @dataclass(frozen=True)

@@ -220,6 +220,7 @@ def test_a_batch_is_loaded_together_and_equals_its_samples_one_by_one(data, monk
         return list(td.Loader(td.Mix([parts, parts.select([1, 3])], [1, 0.1]), batch_size=5, shuffle=True))
 
     singly = loaded(transform=lambda sample, context: sample)
+    monkeypatch.setattr(td.AudioDataset, "_loaded", None)
     assert_same(loaded(), singly)
 
 

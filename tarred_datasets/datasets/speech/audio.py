@@ -217,7 +217,7 @@ class AudioDataset(SpeechDataset):
     def _load_together(self, together: Together) -> Sequence[Any] | None:
         if self._reader.is_idle:
             return super()._load_together(together)
-        if not (self._reader.only_cuts and together.origin) or (found := self._members_together(together)) is None:
+        if not self._reader.only_cuts or (found := self._members_together(together)) is None:
             return None
         lines, origins = list(map(self.rows.line, together.rows)), list(map(together.origin, range(len(together.rows))))
         parts = self._reader.read_parts(lines, list(found[0]), origins, self._channels)

@@ -112,19 +112,26 @@ class Reader:
     def _unfinished(self, task: Task, report: Report) -> Sequence[Any]:
         samples: list[Any] = [None] * len(task.draws)
         for source, places, rows in self._sources.by_source(task.draws):
-            loaded = self._load_together(source, rows, task.laps_at(places), report)
+            loaded = self._load_together(source, rows, places, task, report)
             if loaded is not None and len(self._sources.sources) == 1:
                 return loaded
             for at, place in enumerate(places):
                 samples[place] = loaded[at] if loaded else self._load(task.draws[place], task, report, finish=False)
         return samples
 
-    def _load_together(self, source: Source, rows: list[int], laps: list[Lap], report: Report) -> Sequence[Any] | None:
-        together = source.dataset.engine_traits.load_together
-        if together is None or source.transform is not None:
+    def _load_together(
+        self, source: Source, rows: list[int], places: list[int], task: Task, report: Report
+    ) -> Sequence[Any] | None:
+        def origin(at: int) -> tuple[int, ...]:
+            draw = task.draws[places[at]]
+            return self._origin(draw, self._sources.resolve(draw)[0], rows[at], task)
+
+        load = source.dataset.engine_traits.load_together
+        if load is None or source.transform is not None:
             return None
+        together = Together(rows, task.laps_at(places), self._files, source.name, report.notices.setdefault, origin)
         try:
-            return together(source.dataset, Together(rows, laps, self._files, source.name, report.notices.setdefault))
+            return load(source.dataset, together)
         except StopIteration as error:
             raise stray_stop("loading a batch") from error
 
@@ -132,7 +139,7 @@ class Reader:
         number, source, row = self._sources.resolve(draw)
         dataset, rows = source.dataset, source.dataset.rows
         members = rows.members(row, self._files)
-        origin = (task.seed, task.epoch, task.salt, Use.SAMPLE, number, row, draw // self._sources.rows)
+        origin = self._origin(draw, number, row, task)
         lap = task.laps.get(draw, UNSHUFFLED)
         context = Context(task.epoch, task.step, origin, report.notices, source.name, rows, row, members, lap)
         try:
@@ -143,6 +150,10 @@ class Reader:
             return dataset.finish(sample) if finish else sample
         except StopIteration as error:
             raise stray_stop(f"loading {context.key}") from error
+
+    def _origin(self, draw: int, source: int, row: int, task: Task) -> tuple[int, ...]:
+        """All that a sample's randomness follows from."""
+        return task.seed, task.epoch, task.salt, Use.SAMPLE, source, row, draw // self._sources.rows
 
     def _collate(self, samples: Sequence[Any], task: Task, allocate: Allocate, report: Report) -> Any:
         try:
