@@ -54,8 +54,8 @@ def lhotse(folder: Path, extension: str, crops: Crops) -> Iterator[torch.Tensor]
 
 
 def milliseconds(make: Callable[[], Iterator[torch.Tensor]]) -> float:
-    """For each crop. Building the dataset is not on the clock."""
-    batches = make()
+    """For each crop. The clock starts after the first batch, which pays for imports and set-up."""
+    next(batches := make())
     start = time.perf_counter()
     count = sum(len(batch) for batch in batches if batch.numpy()[:, ::1024].size)
     return (time.perf_counter() - start) / count * 1000
