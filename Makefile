@@ -13,7 +13,7 @@ COMPILED := $(KERNEL) tarred_datasets/formats/tokens/_scan.c
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 FUZZER := clang -O1 $(SANITIZE) -fsanitize=fuzzer $(filter-out %/module.c,$(filter %.c,$(KERNEL)))
 
-.PHONY: demo test test-slow test-forkserver test-lowest test-sanitized lint peers bench fuzz fuzz-kernel
+.PHONY: demo test test-slow test-forkserver test-lowest test-sanitized test-lhotse2 lint peers bench fuzz fuzz-kernel
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_ctc.py
@@ -32,6 +32,10 @@ test-forkserver: $(VENV)/.test
 # The quick tests, in an environment of their own that has the oldest version of each dependency.
 test-lowest: $(LOWEST)/.test
 	$(LOWEST)/bin/python -m pytest $(PARALLEL) -m "not slow" --dist worksteal
+
+# The comparisons with Lhotse, against its version 2.
+test-lhotse2: $(LHOTSE2)/.installed
+	PYTHONPATH=$(LHOTSE2) $(BIN)/python -m pytest tests/catalogs/test_lhotse_peer.py
 
 # The tests of compiled code, on a copy of the package that is built with ASan and UBSan. Python itself frees little at exit.
 test-sanitized: $(VENV)/.test
