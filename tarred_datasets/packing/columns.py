@@ -33,18 +33,24 @@ TARGET_KEYS = frozenset([*TEXT_KEYS, *LABEL_KEYS])
 
 _NEVER_CLIPS = frozenset([*ALIASES[MAIN], *ALIASES["text"], *TEXT_KEYS, "id", "key", "name", "url"])
 _ABOUT_THE_ORIGIN = re.compile(r"(orig|abs_|old_).*|.*_(id|url)")
+_LIKE_AN_ORIGIN = re.compile(r"(source|src|parent|recording|long|full)(_?(audio|recording|file|path|name))*")
+_ALWAYS_COPIED = ("wrd", "txt", "words", "tgt_text")  # A config may name them as the text field.
 
 
 def with_aliases(record: Record, keep_names: bool = False) -> Record:
-    """A column is renamed to a key that the line lacks. With `keep_names` it is copied, as `tgt_text` always is."""
+    """A column is renamed to a key that the line lacks. With `keep_names` it is copied, as a few always are."""
     for key, given in _candidates(tuple(record), keep_names):
-        # A list under `words` has their times, and is no transcript.
-        found = next((name for name in given if key != "text" or not isinstance(record[name], list | dict)), None)
-        if found and (keep_names or found == "tgt_text"):
+        found = next((name for name in given if key != "text" or _is_transcript(name, record[name])), None)
+        if found and (keep_names or found.casefold() in _ALWAYS_COPIED):
             record = record | {key: record[found]}
         elif found:
             record = {key if name == found else name: value for name, value in record.items()}
     return record
+
+
+def _is_transcript(name: str, value: Any) -> bool:
+    """Under `words`, a list has their times, and a number is their count."""
+    return isinstance(value, str) if name.casefold() == "words" else not isinstance(value, list | dict)
 
 
 @functools.lru_cache(256)
@@ -61,6 +67,11 @@ def _candidates(columns: tuple[str, ...], keep_names: bool) -> list[tuple[str, l
 def may_hold_clips(key: str) -> bool:
     """Not another name for the main clip, nor a note of where it came from."""
     return key.casefold() not in _NEVER_CLIPS and not _ABOUT_THE_ORIGIN.fullmatch(key.casefold())
+
+
+def seems_an_origin(key: str) -> bool:
+    """Beside a main clip, `source_file` is more often the recording that it was cut from than a clip."""
+    return _LIKE_AN_ORIGIN.fullmatch(key.casefold()) is not None
 
 
 def audio_paths(value: Any) -> list[tuple[int | None, str]]:

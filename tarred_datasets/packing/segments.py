@@ -64,6 +64,10 @@ def _seems_a_start(key: str) -> bool:
     return not _as_bound(key) and _LIKE_A_START.fullmatch(key.casefold()) is not None
 
 
+class UnfitBounds(ManifestError):
+    """Bounds that cannot be the segment, in a line that does not say otherwise which audio it has."""
+
+
 class _Unfit(Exception):
     """Bounds that cannot be the segment. The message goes on from their values."""
 
@@ -71,7 +75,7 @@ class _Unfit(Exception):
 def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) -> Record | None:
     """The fields that make the line its segment, which are none if it is that already.
 
-    Bounds that do not fit are an error, unless the line says without them which audio it has. Then the result is None.
+    Bounds that do not fit raise `UnfitBounds`, or give None if the line says without them which audio it has.
     """
     try:
         return _segment(record, bounds, describe)
@@ -80,7 +84,7 @@ def segment_of(record: Record, bounds: Bounds, describe: Callable[[], Probe]) ->
         if duration and (record.get("offset") is not None or describe().seconds <= duration + _OVERSHOOT):
             return None
         values = " and ".join(f"{name} {record[name]!r}" for name in (bounds.start, bounds.end) if name)
-        raise ManifestError(
+        raise UnfitBounds(
             f"it has {values}, {why}. Correct them, rename them to say their unit (start_time and end_time, start_ms "
             "and end_ms, or start_sample and end_sample), or drop them."
         ) from None

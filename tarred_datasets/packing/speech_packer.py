@@ -137,6 +137,8 @@ def pack(
             gather_files(source, manifest, storage, gathered, run_commands, skip_bad)
         else:
             gather_samples(source, columns, gathered)
+        if only_manifests:
+            gathered.leave_paths_as_text()
         gathered.finish(pool, skip_bad, settings.conversion)
         if only_manifests and (base or clips.archives):
             raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")

@@ -161,10 +161,11 @@ def test_each_clip_is_sliced_at_its_own_place_and_converted(tmp_path, lines):
 def test_a_bad_further_clip_costs_its_whole_line(tmp_path, lines):
     (tmp_path / "clean/1.wav").unlink()
     (tmp_path / "clean/2.wav").write_bytes(b"not audio" * 99)
+    pairs = [{"input_filepath": line["audio_filepath"], "target_filepath": line["target_filepath"]} for line in lines]
     with pytest.raises(
         td.ManifestError, match=r"line 2: its 'target_filepath' 'clean/1.wav' is neither.*\n.*line 3, its"
     ):
-        pack(tmp_path, lines)
+        pack(tmp_path, pairs)
     with pytest.raises(td.TarredError, match="line 1, its 'target_filepath'"):
         pack(tmp_path, [lines[2] | {"duration": 0.5}], "copied")
     with pytest.warns(match=r"2 line\(s\) are left out"):

@@ -109,6 +109,8 @@ def test_bounds_in_samples_are_exact(tmp_path):
     ],
 )
 def test_what_would_be_misread_is_refused(tmp_path, table, message):
+    if "long.wav" in table:  # A second segment shows that the file is a recording to cut.
+        table += "\nwavs/long.wav;0;0" if ";" in table else "\nwavs/long.wav,0,0"
     with pytest.raises(td.ManifestError, match=message):
         td.pack(write(tmp_path, {"t.csv": table}), tmp_path / "out", workers=1)
 

@@ -29,7 +29,7 @@ def gather_manifest(file: File, gathered: Gathered) -> None:
     for where, record in lines:
         place = f"{file.location}, {where}"
         with gathered.line_at(place):
-            record = _with_main_clip(speechbrain.flattened(record, folders, gathered))
+            record = _with_main_clip(speechbrain.flattened(record, folders, gathered), gathered)
             _note_channel(record, place, gathered)
             if not fairseq.add_part_of_file(record, place, folders, gathered):
                 gathered.add_file(record, place, folders)
@@ -63,7 +63,7 @@ def _json_lines(file: File, gathered: Gathered) -> Iterator[tuple[str, Record]]:
         yield where, with_aliases(record, keep_names=first_of(record, PATH_KEYS) is not None)
 
 
-def _with_main_clip(record: Record) -> Record:
+def _with_main_clip(record: Record, gathered: Gathered) -> Record:
     """Of `noisy_wav` and `clean_wav`, the first is the main clip. It keeps its own key too."""
     if first_of(record, PATH_KEYS) is not None:
         return record
@@ -72,6 +72,7 @@ def _with_main_clip(record: Record) -> Record:
         return record
     if key.endswith("_wav") and record.keys().isdisjoint(("offset", "start", "stop")):
         record.pop("duration", None)  # SpeechBrain never cuts by it, and its separation recipes write 1.0 for all.
+    gathered.lists_clips = True
     return record | {MAIN: record[key]}
 
 

@@ -41,13 +41,14 @@ def gather_samples(source: Any, columns: Sequence[str] | None, gathered: Gathere
 
 def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
     key = _main_key(record)
+    gathered.lists_clips |= key not in _MAIN_KEYS
     rate = next(filter(None, [record.pop(name, None) for name in _RATE_KEYS]), None)
     name = str(record.pop("__key__", None) or record.get("id", number))
     record.pop("__url__", None)
     if isinstance(record.get("txt"), bytes):
         record["txt"] = decode_text(record["txt"], "its 'txt'")
-    if "text" in record:
-        record.pop("txt", None)
+    if "txt" in record:
+        record.setdefault("text", record.pop("txt"))
 
     def stored(audio: Any, key: str, rate: Any) -> list[tuple[int | None, AudioFile]]:
         items = enumerate(audio) if _is_list_of_clips(audio) else [(None, audio)]
