@@ -1,6 +1,5 @@
 """The bytes of one sample, wherever they are."""
 
-import io
 import os
 from array import array
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from tarred_datasets.storage.checksums import STRIDE, ChecksumMismatch, Failed, 
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.files import File, OpenFiles, describe
 from tarred_datasets.storage.patterns import PathLike
+from tarred_datasets.storage.seekable import SeekableView
 
 MOST_READ = 2 << 30
 MARGIN = 1 << 16  # So much is read along with a range, if that makes it the whole member.
@@ -262,37 +262,27 @@ class Member:
         )
 
 
-class MemberView(io.RawIOBase):
+class MemberView(SeekableView):
     """A member as a seekable file, so that a decoder reads only the parts that it visits.
 
     An exception cannot pass through a C decoder, so a failed read is raised when the `with` block ends.
     """
 
     def __init__(self, member: Member) -> None:
+        super().__init__(member.size)
         self._member = member
-        self._position = 0
         self._fault: TarredError | None = None
 
     def __exit__(self, *_: object) -> None:
         if self._fault is not None:
             raise self._fault
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
-        return self._position
-
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         try:
-            data = self._member.read(self._position, len(buffer))
+            data = self._member.read(self.position, len(buffer))
         except TarredError as error:
             self._fault = error
             return 0
         buffer[: len(data)] = data
-        self._position += len(data)
+        self.position += len(data)
         return len(data)

@@ -1,7 +1,6 @@
 """A local or remote Parquet file, of which pyarrow reads only the columns that are asked for."""
 
 import contextlib
-import io
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.signatures import PARQUET, binary_kind
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.files import File, OpenFiles, peek
+from tarred_datasets.storage.seekable import SeekableView
 
 Values = dict[str, list[bytes | None]]
 """What one row has in each column: a value, or those of a list."""
@@ -29,27 +29,18 @@ class UnsoundParquet(ShardError):
         return cls(f"{file.location} is not sound Parquet ({why!s:.200}). It is damaged or cut; copy it again.")
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(SeekableView):
     """Unlike a `MemberView`, it fetches nothing ahead: what follows a column of text is the audio."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._position = read, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
+        super().__init__(size)
+        self._read = read
 
     def read(self, size: int = -1) -> bytes:
-        left = max(self._size - self._position, 0)
+        left = max(self.size - self.position, 0)
         size = left if size < 0 else min(size, left)
-        data = self._read(self._position, size) if size else b""
-        self._position += size
+        data = self._read(self.position, size) if size else b""
+        self.position += size
         return data
 
 
