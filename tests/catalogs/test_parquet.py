@@ -314,3 +314,17 @@ def test_rows_equal_those_of_datasets(tmp_path, monkeypatch):
         assert sample["label"] == theirs.features["label"].int2str(row["label"])
     is_compressed = pq.read_metadata(path).row_group(0).column(0).compression != "UNCOMPRESSED"
     assert any(tmp_path.glob("cache/shards/*.shard")) == is_compressed
+
+
+@pytest.mark.parametrize("name", ["Text", "TRANSCRIPT", "wrd", "tgt_text", "raw_text"])
+def test_the_text_is_found_under_other_names(tmp_path, name):
+    path = write(tmp_path / "a.parquet", {"audio": [clip(0)], "words": [["a", "b"]], name: ["a b"]})
+    assert [sample["text"] for sample in speech(path)] == ["a b"]
+
+
+def test_the_json_of_a_converted_webdataset_gives_its_keys(tmp_path):
+    about = [{"text": text, "speaker": "inner", "language": "en", "duration": 99.0} for text in "ab"]
+    columns = {"flac": [clip(0, None), clip(1, None)], "json": about, "__key__": ["u0", "u1"], "speaker": ["x", "y"]}
+    dataset = speech(write(tmp_path / "a.parquet", columns), fields=["text", "speaker", "language"])
+    assert_holds(dataset, range(2))
+    assert [(own["text"], own["speaker"], own["language"]) for own in dataset] == [("a", "x", "en"), ("b", "y", "en")]

@@ -14,7 +14,10 @@ from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.parquet.reading import by_row, leaves_of
 from tarred_datasets.storage import urls
 
-_TEXT_COLUMNS = ("text", "transcript", "transcription", "sentence", "normalized_text", "text_normalized", "txt")
+_TEXT_COLUMNS = (
+    *("text", "transcript", "transcription", "sentence", "normalized_text", "text_normalized"),
+    *("txt", "wrd", "words", "raw_text", "tgt_text"),
+)
 _NAME_COLUMNS = (FILE_ID, "id", "key", "__key__")
 _MEANT_OTHERWISE = ("audio_filepath", "duration", "context_duration", "offset", "shard_id", "text_filepath", FILE_ID)
 
@@ -62,7 +65,9 @@ def read_lines(parquet: pq.ParquetFile, clips: list[ClipColumn], location: str) 
     lines: dict[str, Any] = {}
     for name in names:
         lines |= _described(name, table[name], features.get(name))
-    if text := next((name for name in _TEXT_COLUMNS if name in lines and _is_text(lines[name].type)), None):
+    lines |= _beside_the_clip(lines)
+    texts = {name.lower(): name for name in sorted(lines) if _is_text(lines[name].type)}
+    if text := next((texts[name] for name in _TEXT_COLUMNS if name in texts), None):
         lines["text"] = lines[text]
     count = parquet.metadata.num_rows
     paths = {clip.name: by_row(table[clip.name]) if clip.path_leaf else [[None]] * count for clip in clips}
@@ -93,6 +98,16 @@ def _described(name: str, column: pa.ChunkedArray, feature: Any) -> dict[str, An
     else:
         named = pa.array(map(known.get, column.to_pylist()), pa.large_string())
     return {name: named, f"{name}_index": column}
+
+
+def _beside_the_clip(lines: dict[str, Any]) -> dict[str, Any]:
+    """Parquet that was made from WebDataset has each clip's X.json in one column. Its keys yield to other columns."""
+    if "json" not in lines or not pa.types.is_struct(lines["json"].type):
+        return {}
+    found: dict[str, Any] = {}
+    for field, column in zip(lines["json"].type, lines["json"].flatten(), strict=True):
+        found |= {} if field.name in (*lines, AUDIO) else _described(field.name, column, None)
+    return found
 
 
 def _file_ids(lines: dict[str, Any], paths: list[Any], location: str) -> list[str]:
