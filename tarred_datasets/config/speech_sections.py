@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from tarred_datasets.audio.augment.augmentor import AudioAugmentor
-from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, ASRSpeechLabel
+from tarred_datasets.catalogs.nemo.labels import ASRSpeechLabel, label_keys
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.config import lhotse_keys, mix_keys
 from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
@@ -135,7 +135,7 @@ def _text_maker(request: Request, kind: str, tokenizer: Any) -> Make:
         keys = dataset.rows.manifest.names.keys()
         if (
             kind == "asr"
-            and keys & LABEL_KEYS
+            and label_keys(dataset.rows.manifest)
             and not keys & {"text", "text_filepath", "normalized_text", "token_labels"}
             and not get("kind")
         ):

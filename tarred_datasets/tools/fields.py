@@ -19,17 +19,18 @@ TARGET_KEYS = (*Transcripts().text_columns, "token_labels", *LABEL_KEYS)
 BARE_CLIPS = "No clip has a transcript or a label beside it, and no manifest was found. Name any with --manifest."
 
 
-def has_target(record: Mapping[str, Any]) -> bool:
+def has_target(record: Mapping[str, Any], keys: Iterable[str] = TARGET_KEYS) -> bool:
     """A `target` that names a clip is no label."""
-    values = (record.get(key) for key in TARGET_KEYS)
+    values = (record.get(key) for key in keys)
     return any(value not in (None, "") and not (isinstance(value, str) and is_audio(value)) for value in values)
 
 
 def has_targets(manifest: PagedManifest) -> bool:
     """Whether any line has one. It reads only as far as the first that does."""
-    numbers = np.flatnonzero(manifest.pages.sizes).tolist() if manifest.names.keys() & TARGET_KEYS else []
+    keys = [key for key in TARGET_KEYS if key in manifest.names and key not in manifest.clips]
+    numbers = np.flatnonzero(manifest.pages.sizes).tolist() if keys else []
     pages = map(manifest.page, numbers)
-    return any(has_target(Line(page, line)) for page in pages for line in range(len(page.table)))
+    return any(has_target(Line(page, line), keys) for page in pages for line in range(len(page.table)))
 
 
 def untranscribed_note(keys: Iterable[str]) -> str:

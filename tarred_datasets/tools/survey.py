@@ -15,7 +15,7 @@ from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.audio.decode import probe
 from tarred_datasets.catalogs.folders import Located
 from tarred_datasets.catalogs.members import MemberRows, Members
-from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, label_name
+from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS, label_keys, label_name
 from tarred_datasets.catalogs.nemo.listed import ListedRows
 from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS
 from tarred_datasets.catalogs.tokens.metadata import Metadata
@@ -169,7 +169,8 @@ def _in_place(found: InPlace, lengths: Lengths) -> Survey:
 
 def _speech(rows: ListedRows, sizes: list[int], lengths: Lengths) -> Survey:
     filtered = Counter(rows.filtered)
-    keys = {name: next((key for key in own if key in rows.manifest.names), None) for name, own in _TALLIED.items()}
+    present = (rows.manifest.names.keys() - LABEL_KEYS) | set(label_keys(rows.manifest))
+    keys = {name: next((key for key in own if key in present), None) for name, own in _TALLIED.items()}
     tallies = {name: Counter[str]() for name, key in keys.items() if key}
     unknown = sum(int((~(rows.kept_listing(page).durations > 0)).sum()) for page, _ in pages_of(rows))
     with OpenFiles() as files, progress_bar("Measuring", unknown, bool(unknown)) as advance:

@@ -44,7 +44,7 @@ class CutManifest(PagedManifest):
     def __init__(self, shards: list[Fields], storage: Storage, strict: bool) -> None:
         pages = StoredPages(storage.cache.blocks("cuts", [shards, "pages"], partial(_write, shards, storage)))
         super().__init__(pages, [shard[CUTS] for shard in shards], storage.cache, shards)
-        self.clips: list[str] = pages.facts["clips"]
+        self.clips = pages.facts["clips"]
         self.refused: int = sum(pages.facts["refused"].values())
         if self.refused:
             kinds = "; ".join(f"{kind}: {count:,}" for kind, count in pages.facts["refused"].items())

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.parsing import as_manifest
 from tarred_datasets.catalogs.nemo.selection import Selection
@@ -19,6 +20,16 @@ from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.patterns import PathLike, Paths
 
 LABEL_KEYS = ("command", "target", "label")
+
+
+def label_keys(manifest: PagedManifest) -> list[str]:
+    """Those of `LABEL_KEYS` that its lines have. A `target` may instead be a further clip, as the first line shows."""
+    keys = [key for key in LABEL_KEYS if key in manifest.names and key not in manifest.clips]
+    if "target" in keys and len(filled := np.flatnonzero(manifest.pages.sizes)):
+        first = Line(manifest.page(filled.item(0)), 0).get("target")
+        if isinstance(first, str) and is_audio(first):
+            keys.remove("target")
+    return keys
 
 
 class SpeechLabel(NamedTuple):
@@ -69,8 +80,10 @@ class CodedLabels:
 
     def __init__(self, selection: Selection[Any], as_numbers: bool) -> None:
         self._manifest = selection.manifest
-        self._keys = [key for key in LABEL_KEYS if key in self._manifest.names]
-        found = self._manifest.derive("labels", selection.kept.filter, lambda: self._find(selection), quiet=True).table
+        # With nothing else to go by, NeMo's labels may be the names of files.
+        self._keys = label_keys(self._manifest) or ([] if "target" in self._manifest.clips else ["target"])
+        key = [selection.kept.filter, self._keys]
+        found = self._manifest.derive("labels", key, lambda: self._find(selection), quiet=True).table
         self._first_lines = found["line"].to_numpy()
         self.distinct: list[Any] = json.loads(f"[{','.join(found['label'].to_pylist())}]")
         self._codes = {_hashable(label): code for code, label in enumerate(self.distinct)}

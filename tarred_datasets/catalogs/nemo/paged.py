@@ -1,7 +1,7 @@
 """A manifest that is read by pages. Its whole table is made only for what asks for it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -53,6 +53,9 @@ class LinePage(Lines):
 
 
 class PagedManifest(AudioManifest):
+    clips: Sequence[str] = ()
+    """The keys that its format declares to be further clips."""
+
     def __init__(self, pages: LinePages, files: list[File], cache: Cache | None, content: object = None) -> None:
         """`content` is JSON for all that the lines depend on, besides the files. Without a cache, nothing is kept."""
         self.name, self.files, self.bounds = files[0].location, files, pages.bounds
