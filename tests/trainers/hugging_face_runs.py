@@ -1,4 +1,6 @@
-"""Tiny models under the Trainer. Under torchrun this scores, takes one step, and then trains until it is killed."""
+"""Tiny models under the Trainer. Under torchrun this scores, takes one step, goes on with the runs of one rank, and then
+trains until it is killed.
+"""
 
 import json
 import os
@@ -95,4 +97,6 @@ if __name__ == "__main__":
     data, run = map(Path, sys.argv[1:])
     results = scores(data, run), one_step(data, run, 2, 3)
     (run / f"results-{os.environ['RANK']}.pkl").write_bytes(pickle.dumps(results))
+    for begun in sorted(run.glob("alone-*")):
+        train_and_log(data, begun, 2)
     train_and_log(data, run, 2, kill_after=5)

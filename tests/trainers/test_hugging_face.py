@@ -15,6 +15,7 @@ import tarred_datasets as td
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 COUNT = 23
 KEYS = [f"u{index}" for index in range(COUNT)]
+CUTS = (2, 10, 12)  # Within an epoch, with fewer batches left of it than a step takes, and at its end.
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
@@ -47,7 +48,11 @@ def tokens(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(runs, data, tmp_path_factory):
     """The folder of a run on two ranks, and each rank's results."""
-    run = tmp_path_factory.mktemp("run")
+    run, alone = tmp_path_factory.mktemp("run"), tmp_path_factory.mktemp("alone")
+    runs.train_and_log(data, alone, 1)
+    for step in CUTS:
+        shutil.copytree(alone / f"checkpoint-{step}", run / f"alone-{step}/checkpoint-{step}")
+        shutil.copy(alone / "seen-1-0.jsonl", run / f"alone-{step}")
     ended = torchrun(2, runs.__file__, data, run, check=False)
     assert (run / "checkpoint-4").exists(), ended
     return run, [pickle.loads((run / f"results-{rank}.pkl").read_bytes()) for rank in range(2)]
@@ -92,6 +97,19 @@ def test_a_killed_run_goes_on_with_other_ranks_and_accumulation(runs, data, two_
     assert (trainer.state.epoch, trainer.state.global_step, trainer.state.max_steps) == (2, 7, 7)
     # Epochs of three steps become epochs of four, of which three are left.
     assert rates(trainer) == pytest.approx([0.01 * left for left in (1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 2 / 8, 1 / 8)])
+
+
+@pytest.mark.parametrize("step", CUTS)
+def test_a_run_goes_on_with_more_ranks(two_ranks, step):
+    run = two_ranks[0] / f"alone-{step}"
+    before = [line for line in read_lines(run / "seen-1-0.jsonl") if line[0] < step]
+    after = [line for rank in range(2) for line in read_lines(run / f"seen-2-{rank}.jsonl")]
+    assert sorted((epoch, key) for _, epoch, key in before + after) == sorted((e, k) for e in range(2) for k in KEYS)
+    last = step + {2: 3, 10: 1, 12: 0}[step] + 3  # An epoch of twelve steps has become one of three.
+    state = json.loads((run / f"checkpoint-{last}/trainer_state.json").read_text())
+    assert (state["epoch"], state["max_steps"]) == (2, last)
+    later = [entry["learning_rate"] for entry in state["log_history"]][-3:]
+    assert later == pytest.approx([0.01 * left / 6 for left in (3, 2, 1)])
 
 
 @pytest.mark.parametrize("length", [{"num_train_epochs": 2}, {"num_train_epochs": 1.5}, {"max_steps": 7}], ids=str)
