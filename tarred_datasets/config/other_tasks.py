@@ -6,12 +6,17 @@ from tarred_datasets.config.section import Section
 
 
 class _Task(NamedTuple):
-    """Any one sign tells it. The signs are words with spaces between; a key of the model may be a dotted path."""
+    """Any one sign tells it. The signs are words with spaces between; a key of the model may be a dotted path.
+
+    Anyone's model may have one of the `common_keys` and still take plain batches, so they only explain why a config has
+    no section. For the same reason, `class_words` are looked for only in NeMo's own classes.
+    """
 
     name: str
     remedy: str
     section_keys: str = ""
     model_keys: str = ""
+    common_keys: str = ""
     class_words: str = ""
 
 
@@ -20,7 +25,8 @@ _TASKS = (
     _Task(
         "a speech LLM",
         "Use td.AudioDataset with a tokenizer and a transform that builds the prompt",
-        model_keys="pretrained_llm perception",
+        model_keys="perception.modality_adapter",
+        common_keys="pretrained_llm perception",
         class_words="speechlm speech_llm",
     ),
     _Task(
@@ -33,8 +39,9 @@ _TASKS = (
     _Task(
         "diarization",
         _FRAME_LABELS,
-        section_keys="num_spks max_num_of_spks",
-        model_keys="num_spks max_num_of_spks diarizer",
+        section_keys="num_spks max_num_of_spks diarizer",
+        model_keys="num_spks max_num_of_spks",
+        common_keys="diarizer",
         class_words="Diar Sortformer",
     ),
     _Task("frame-level VAD", _FRAME_LABELS, class_words="FrameClassification MultiLayerPerceptron"),
@@ -61,13 +68,13 @@ _TASKS = (
         "recognition trained on synthesized speech",
         "Synthesize the text first, and train on its manifest with a plain ASR config",
         section_keys="text_data",
-        model_keys="tts_model_path",
+        common_keys="tts_model_path",
     ),
     _Task(
         "text to speech, a vocoder or an audio codec",
         "Use td.AudioDataset, with a tokenizer for text and crops for segments of one length",
         section_keys="dataset dataloader_params dataset_meta",
-        model_keys="text_tokenizer text_tokenizers l1_loss_factor",
+        common_keys="text_tokenizer text_tokenizers l1_loss_factor",
         class_words="collections.tts.",
     ),
     _Task(
@@ -97,8 +104,10 @@ def class_names(model: Section) -> str:
 
 def _sign_of(task: _Task, model: Section, section: Section | None) -> str | None:
     signs = [key for key in task.section_keys.split() if section is not None and section.is_set(key)]
-    signs += [path for path in task.model_keys.split() if _is_on(model, path)]
-    signs += [name for name in class_names(model).split() if any(word in name for word in task.class_words.split())]
+    paths = task.model_keys.split() + (task.common_keys.split() if section is None else [])
+    signs += [path for path in paths if _is_on(model, path)]
+    classes = [name for name in class_names(model).split() if name.startswith("nemo.")]
+    signs += [name for name in classes if any(word in name for word in task.class_words.split())]
     return signs[0] if signs else None
 
 

@@ -22,7 +22,12 @@ MODELS = "nemo.collections.asr.models"
         ({"text_data": {"manifest_filepath": "???"}}, {}, "synthesized speech", "Synthesize"),
         ({"dataset": {"dataset_meta": "???"}, "dataloader_params": {}}, {}, "text to speech", "crops"),
         ({"hf_data_cfg": {"path": "a/b"}, "streaming": False}, {}, "Hugging Face", "Parquet"),
-        ({"prompt_format": "llama3"}, {"pretrained_llm": "???"}, "a speech LLM", "td.AudioDataset"),
+        (
+            {"prompt_format": "llama3"},
+            {"perception": {"modality_adapter": {"d_model": 8}}},
+            "a speech LLM",
+            "td.AudioDataset",
+        ),
     ],
 )
 def test_a_family_that_stays_out_is_refused_by_name_before_its_data_is_asked_for(keys, model, name, remedy):
@@ -55,9 +60,13 @@ def test_a_config_without_the_section_is_told_why(config, message):
         ({"kind": "asr"}, {"spk_kernel_type": "ff"}),
         ({}, {"model_defaults": {"initialize_prompt_feature": False}, "spk_kernel_type": None}),
         ({}, {"classifier": {"_target_": "nemo.collections.common.parts.MultiLayerPerceptron"}}),  # Intents and slots.
+        ({}, {"tts_model_path": "a.nemo"}),  # Without text_data, that model takes the batches of ASR.
+        ({}, {"pretrained_llm": "a/b", "perception": "conformer", "text_tokenizer": "a/b", "l1_loss_factor": 1}),
+        ({}, {"diarizer": {"threshold": 0.5}, "model_defaults": 3}),
+        ({}, {"target": "speechlm.models.CTCWithPromptTuning", "decoder": {"_target_": "own.MultiTalkerHead"}}),
     ],
 )
-def test_a_stated_kind_and_signs_that_are_off_refuse_nothing(tmp_path, keys, model):
+def test_a_model_that_takes_plain_batches_is_not_refused(tmp_path, keys, model):
     data = corpus(tmp_path, [3])
     section = {"is_tarred": True, "manifest_filepath": str(data.manifest), "tarred_audio_filepaths": str(data.tars[0])}
     config = model | {"labels": LABELS, "sample_rate": RATE, "train_ds": section | keys | {"batch_size": 3}}
