@@ -13,6 +13,7 @@ from tarred_datasets.config import (
     token_sections,
 )
 from tarred_datasets.config.request import Request
+from tarred_datasets.datasets.speech.to_text import UntranscribedWarning
 from tarred_datasets.engine.loader.loader import Loader
 
 Loaders = Loader | dict[str, Loader]
@@ -28,8 +29,7 @@ def _speech_to_text(request: Request, kind: str) -> Loaders:
 
 def _self_supervised(request: Request, kind: str) -> Loaders:
     adapt = self_supervised.for_denoising if kind == "denoising" else self_supervised.for_masking
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No line of .* has a transcript")  # That is how such manifests are meant.
+    with warnings.catch_warnings(action="ignore", category=UntranscribedWarning):  # These models need no text.
         return _speech_to_text(adapt(request), kind)
 
 

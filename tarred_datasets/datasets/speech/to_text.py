@@ -33,6 +33,10 @@ _SURVEYED_LINES = 2000  # Enough to meet any character that is at all common, in
 _SURVEYED_PAGES = 8
 
 
+class UntranscribedWarning(UserWarning):
+    """No line of a manifest has a transcript."""
+
+
 @dataclass
 class ManifestProcessor:
     collection: ASRAudioText
@@ -109,6 +113,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
             warnings.warn(
                 f"No line of {manifest.name} has a transcript under {self._transcripts.text_field!r}, so no sample has "
                 f"tokens. Its keys are {', '.join(manifest.names)}. If one holds the text, rename it.",
+                UntranscribedWarning,
                 stacklevel=4,
             )
 
