@@ -13,6 +13,13 @@ from tarred_datasets.text.tokenizers import AggregateTokenizer, SentencePieceTok
 from tarred_datasets.text.transformers_parser import TransformersParser
 
 _METHODS = ("text_to_ids", "encode")
+_NEMO_SETTINGS = (
+    "legacy",
+    "ignore_extra_whitespaces",
+    "special_token_to_id",
+    "trim_spm_separator_after_special_token",
+    "spm_separator",
+)
 
 # Stored fingerprints depend on this text.
 _PROBE = (
@@ -72,9 +79,29 @@ def definition(tokenizer: Any) -> object:
     if kind is AggregateTokenizer:
         parts = {lang: definition(part) for lang, part in tokenizer.tokenizers_dict.items()}
         return [parts, tokenizer.token_id_offset] if all(parts.values()) else None
+    if is_nemos(kind):
+        rules = _nemo_rules(tokenizer)
+        return rules and [kind.__name__, sys.modules["nemo"].__version__, rules]
     if kind.__module__.startswith("transformers.") and (rules := _rules(tokenizer)):
         facts = [kind.__name__, sys.modules["transformers"].__version__, tokenizer.split_special_tokens]
         return [*facts, hashlib.sha256(json.dumps(rules).encode()).hexdigest()]
+    return None
+
+
+def is_nemos(code: Any) -> bool:
+    """Whether a class or function is NeMo's own, so that NeMo's version says what it does."""
+    return str(code.__module__).startswith("nemo.")
+
+
+def _nemo_rules(tokenizer: Any) -> object:
+    """The data of one of NeMo's tokenizers, or None for a class that is not known."""
+    name = type(tokenizer).__name__
+    if name in ("SentencePieceTokenizer", "CanaryBPETokenizer"):
+        model = hashlib.sha256(tokenizer.tokenizer.serialized_model_proto()).hexdigest()
+        return [model, [getattr(tokenizer, setting, None) for setting in _NEMO_SETTINGS]]
+    if name in ("AggregateTokenizer", "CanaryTokenizer"):
+        parts = [[lang, definition(part)] for lang, part in tokenizer.tokenizers_dict.items()]
+        return parts if all(known for _, known in parts) else None
     return None
 
 

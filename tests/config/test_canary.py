@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import peer
+from helpers import peer, train_tokenizer
 from omegaconf import OmegaConf
 from prompted import model_config, prompt_fields, prompted_source, tokenizer_section
 
@@ -14,6 +14,8 @@ import tarred_datasets as td
 from tarred_datasets.datasets.speech.line_costs import LineCost
 from tarred_datasets.datasets.speech.prompts import Prompts
 from tarred_datasets.plan.course import sizes
+from tarred_datasets.text.any_tokenizer import definition
+from tarred_datasets.text.tokenizers import parser_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SECTION = {"use_lhotse": True, "batch_size": 4, "num_workers": 0, "text_field": "answer", "shuffle": False}
@@ -152,6 +154,20 @@ def test_tokens_are_counted_again_only_when_they_may_have_changed(config, tmp_pa
 
 
 @pytest.mark.slow
+def test_nemos_tokenizers_are_known_by_their_data_so_that_plain_asr_keeps_its_counts_too(config, tmp_path):
+    def known(**settings):
+        return definition(parser_of(kind(str(model), **settings)))
+
+    kind, model = peer("nemo.collections.common.tokenizers").SentencePieceTokenizer, train_tokenizer(tmp_path / "plain")
+    first = known()
+    assert first
+    assert known() == first != known(legacy=True, special_tokens=["<a>"])
+    train_tokenizer(tmp_path / "plain", vocab_size=41)
+    assert known() != first
+    kind = type("Own", (kind,), {"__module__": __name__})
+    assert known() is None
+
+
 def test_large_data_is_planned_without_a_count_for_every_row_in_memory(config, monkeypatch):
     monkeypatch.setattr(sizes, "LARGE", 1)
     monkeypatch.delattr(LineCost, "column")

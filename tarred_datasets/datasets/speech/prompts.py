@@ -1,20 +1,17 @@
 """A manifest line as the tokens of a prompted model. NeMo's own formatter makes them, from a Lhotse cut."""
 
 import contextlib
-import hashlib
 import importlib
 from collections.abc import Mapping
 from typing import Any
 
 from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.errors import ManifestError
+from tarred_datasets.text import any_tokenizer
 from tarred_datasets.text.transcripts import Transcripts
 
 # A cut has these in its own fields.
 _NOT_CUSTOM = frozenset(("audio_filepath", "duration", FILE_ID, "recording_id", "supervisions"))
-_SENTENCE_PIECE = ("SentencePieceTokenizer", "CanaryBPETokenizer")
-_AGGREGATES = ("AggregateTokenizer", "CanaryTokenizer")
-_SETTINGS = ("legacy", "ignore_extra_whitespaces", "special_token_to_id", "trim_spm_separator_after_special_token")
 
 
 class Prompts:
@@ -24,7 +21,7 @@ class Prompts:
     """
 
     def __init__(self, formatter: Any, counts_prompt: bool) -> None:
-        lhotse, nemo = map(importlib.import_module, ("lhotse", "nemo"))
+        lhotse = importlib.import_module("lhotse")
         batches = importlib.import_module("nemo.collections.asr.data.audio_to_text_lhotse_prompted")
         functions = importlib.import_module("nemo.collections.common.data.prompt_fn")
         self.formatter, self.tokenizer, self.counts_prompt = formatter, formatter.tokenizer, counts_prompt
@@ -32,7 +29,6 @@ class Prompts:
         self._cut, self._supervision = lhotse.MonoCut, lhotse.SupervisionSegment
         self._recording, self._audio_source = lhotse.Recording, lhotse.AudioSource
         self._format = functions.get_prompt_format_fn(lhotse.MonoCut, formatter)
-        self._nemo_version = nemo.__version__
         slots = formatter.get_slots("user")
         self._switches = [name for name, kind in slots.items() if kind.matches("true") and not kind.matches("any text")]
         self.fields: tuple[str, ...] = (*slots, "taskname") if "task" in slots else tuple(slots)
@@ -40,12 +36,13 @@ class Prompts:
     @property
     def is_nemos_own(self) -> bool:
         """If so, a prompt depends on no more of a line than `fields`."""
-        return _is_nemos(type(self.formatter)) and _is_nemos(self._format)
+        return any_tokenizer.is_nemos(type(self.formatter)) and any_tokenizer.is_nemos(self._format)
 
     def definition(self) -> object:
         """JSON from which all token counts follow, given the lines. None unless all of the code is NeMo's."""
-        tokenizer = _definition(self.tokenizer) if self.is_nemos_own else None
-        return tokenizer and [self._nemo_version, self.formatter.NAME, self.counts_prompt, tokenizer]
+        is_known = self.is_nemos_own and any_tokenizer.is_nemos(type(self.tokenizer))
+        tokenizer = any_tokenizer.definition(self.tokenizer) if is_known else None
+        return tokenizer and [self.formatter.NAME, self.counts_prompt, tokenizer]
 
     def cut(self, line: Line, transcripts: Transcripts, name: str, frames: int, sample_rate: int) -> Any:
         """The line as NeMo's metrics and formatters read it. Its recording has a length, but no audio."""
@@ -88,21 +85,4 @@ def _first_language(line: Line) -> Any:
     match line.get("supervisions"):
         case [{"language": language}, *_]:
             return language
-    return None
-
-
-def _is_nemos(code: Any) -> bool:
-    return str(code.__module__).startswith("nemo.")
-
-
-def _definition(tokenizer: Any) -> object:
-    kind = type(tokenizer)
-    if not _is_nemos(kind) or "text_to_ids" in vars(tokenizer):
-        return None
-    if kind.__name__ in _SENTENCE_PIECE:
-        model = hashlib.sha256(tokenizer.tokenizer.serialized_model_proto()).hexdigest()
-        return [kind.__name__, model, [getattr(tokenizer, name, None) for name in _SETTINGS]]
-    if kind.__name__ in _AGGREGATES:
-        parts = [[lang, _definition(part)] for lang, part in tokenizer.tokenizers_dict.items()]
-        return [kind.__name__, parts] if all(known for _, known in parts) else None
     return None
