@@ -22,9 +22,9 @@ _TASKS = {  # With the names that NeMo's manifests use.
 class WhisperEnds:
     """Whisper is told the language that is spoken, and whether to write that down or to translate it into English."""
 
-    _SPOKEN = ("source_lang", "lang", "language", "target_lang")
+    _SPOKEN = ("source_lang", "lang", "language")
     _TASK = ("task", "taskname")
-    columns = (*_SPOKEN, *_TASK)
+    columns = (*_SPOKEN, "target_lang", *_TASK)
 
     def __init__(self, tokenizer: Any) -> None:
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -41,9 +41,14 @@ class WhisperEnds:
         return [self._language, self._task, self._timestamps]
 
     def __call__(self, line: Mapping[str, Any]) -> Ends:
-        spoken = _first(line, self._SPOKEN) or self._language
+        stated = _first(line, self._TASK)
+        stated = stated and _TASKS[_known("task", stated.lower(), _TASKS)]
+        target = _first(line, ["target_lang"])
+        # The language that is written says nothing of the speech in a translation.
+        written = None if (stated or self._task) == "translate" else target
+        spoken = _first(line, self._SPOKEN) or written or self._language
         language = None if spoken is None else self._code(spoken)
-        task = self._task_of(line, language)
+        task = self._task_of(stated, language, target)
         if self._eos == _ENGLISH_ONLY_EOS:
             if language not in (None, "en") or task == "translate":
                 raise ValueError(f"this Whisper only transcribes English, and is asked to {task} {spoken!r}")
@@ -54,16 +59,13 @@ class WhisperEnds:
     def _code(self, language: str) -> str:
         return self._codes[_known("language", language.lower(), self._codes)]
 
-    def _task_of(self, line: Mapping[str, Any], language: str | None) -> str | None:
-        task: str | None
-        if stated := _first(line, self._TASK):
-            task = _TASKS[_known("task", stated.lower(), _TASKS)]
-        else:  # `generate` transcribes when it is given only a language, so labels without a task would not match it.
-            task = self._task or ("transcribe" if language else None)
-        target = _first(line, ["target_lang"])
-        if target is None or self._code(target) == language:
-            return task
-        if self._code(target) != "en" or (stated and task != "translate"):
+    def _task_of(self, stated: str | None, language: str | None, target: str | None) -> str | None:
+        if target is None:
+            # `generate` transcribes when it is given only a language, so labels without a task would not match it.
+            return stated or self._task or ("transcribe" if language else None)
+        if self._code(target) == language and (stated != "translate" or language == "en"):
+            return stated or "transcribe"
+        if self._code(target) != "en" or stated == "transcribe":
             raise ValueError(
                 f"its target_lang is {target!r} and its speech is in {language!r}, but Whisper either transcribes, "
                 "or translates into English"

@@ -82,12 +82,15 @@ def test_each_line_gets_the_prefix_that_transformers_gives_for_its_language_and_
 
 def test_the_tokenizers_own_settings_serve_lines_that_have_none_and_later_changes_do_not_count(tmp_path, whisper):
     tokenizer = set_up(whisper, "french", "translate")
-    dataset = with_lines(tmp_path, {}, {"lang": "de"}, {"task": "transcribe"}).dicts(tokenizer=tokenizer)
+    targets = {"target_lang": "en"}, {"source_lang": "de", "target_lang": "de"}
+    dataset = with_lines(tmp_path, {}, {"lang": "de"}, {"task": "transcribe"}, *targets).dicts(tokenizer=tokenizer)
     tokenizer.set_prefix_tokens("es")
     assert [whisper.decode(ids[1:3]) for ids in tokens_of(dataset)] == [
         "<|fr|><|translate|>",
         "<|de|><|translate|>",
         "<|fr|><|transcribe|>",
+        "<|fr|><|translate|>",
+        "<|de|><|transcribe|>",
     ]
 
 
@@ -96,6 +99,7 @@ def test_the_tokenizers_own_settings_serve_lines_that_have_none_and_later_change
     [
         ({"lang": "frnch"}, "has no language 'frnch' (Did you mean 'french'?)"),
         ({"lang": "en-US"}, "has no language 'en-us'"),
+        ({"source_lang": "fr", "target_lang": "fr", "task": "translate"}, "or translates into English"),
         ({"lang": 7}, "has no language '7'"),
         ({"lang": "yue"}, "has no language 'yue'"),  # It came with large-v3. transformers gives <|translate|> for it.
         ({"task": "diarize"}, "has no task 'diarize'"),
