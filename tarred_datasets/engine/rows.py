@@ -121,6 +121,10 @@ class Rows:
     def member(self, row: int, files: OpenFiles) -> Member:
         return self.main(self.members(row, files))
 
+    def tracks(self, row: int) -> list[int] | None:
+        """The channels of its main member that a row is made of, if not all."""
+        return None
+
     def file_id(self, row: int) -> str:
         return str(self.line(row)[FILE_ID])
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tarred_datasets.audio.clips import read_clip
+from tarred_datasets.audio.clips import Channels, among, read_clip
+from tarred_datasets.audio.parts import frames_of, read_files
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.engine.deferred import Array, realise
 from tarred_datasets.engine.rows import Rows
@@ -15,7 +16,10 @@ from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.patterns import Paths
 
 OpenClips = Callable[[Paths, Paths | None, float | None], Rows]
-"""From a manifest, its tars if there are any, and a least duration, to rows. It knows the dataset's storage."""
+"""From a manifest, its tars if there are any, and a least duration, to rows. It knows the dataset's storage.
+
+A row's members are one clip: its file, or that of each of its channels.
+"""
 
 _REMEMBERED = 1 << 17  # More clips than the usual noise corpora have, in about 30 MB.
 
@@ -69,10 +73,16 @@ class Bank:
         line = self._rows.line(row)
         offset = (line.get("offset") or 0) + start
         seconds = seconds or line.get("duration") or 0
-        channels = "average" if segment.num_channels == 1 else None
+        rate = segment.sample_rate
+        channels: Channels = "average" if segment.num_channels == 1 else None
+        if tracks := self._rows.tracks(row):
+            channels = among(tracks, channels)
         with _files(segment) as files:
-            member = self._rows.member(row, files)
-            clip = read_clip(member, offset, seconds, segment.sample_rate, channels)
+            member, *others = self._rows.members(row, files).values()
+            if others:
+                clip = read_files([member, *others], int(offset * rate), frames_of(seconds, rate), rate, channels)
+            else:
+                clip = read_clip(member, offset, seconds, rate, channels)
             samples = realise(clip, np.float32).reshape(len(clip), -1)
         if samples.shape[1] not in (1, segment.num_channels):
             raise DecodeError(

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.digest import DIGESTED, digest_lines
-from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, is_path_list
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, is_path_list
 from tarred_datasets.catalogs.nemo.layout import TAR_KEY
 from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.pages import Listing
@@ -195,6 +195,9 @@ class ListedRows(Rows):
         for key in self.clip_keys:
             paths |= _paths_under(line, key, key)
         return named | {name: catalog.span_named(shard, line, path) for name, path in paths.items()}
+
+    def tracks(self, row: int) -> list[int] | None:
+        return self.line(row).get(TRACKS) or None
 
     def entry(self, row: int) -> int:
         return self.line(row).entry

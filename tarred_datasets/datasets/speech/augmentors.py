@@ -25,6 +25,6 @@ def augmentor_in(storage: Storage, config: Any) -> Any:
 def clips_in(storage: Storage | None, parse_func: ParseFunc | None = None) -> OpenClips:
     def open_clips(manifest: Paths, tars: Paths | None, min_duration: float | None) -> Rows:
         catalog = open_speech(tars, manifest, storage or Storage(), strict=True, parse_func=parse_func)
-        return catalog.rows(Selection(catalog.manifest, min_duration))
+        return catalog.rows(Selection(catalog.manifest, min_duration)).with_clips(())
 
     return open_clips

@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Unpack
 
 from tarred_datasets.catalogs.nemo.audio_text import ASRAudioText
-from tarred_datasets.catalogs.nemo.listed import ListedRows
+from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedRows, files_of
 from tarred_datasets.catalogs.opening import open_speech
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.traits import Traits
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import Paths
 
@@ -50,6 +51,11 @@ class AugmentationDataset(TarredDataset):
         return vars(self) | {"_stream": None}
 
     def load(self, row: int, member: Member, context: Context) -> tuple[Any, ...]:
+        if len(files_of(context.members, AUDIO)) > 1 or self.rows.tracks(row):
+            raise ConfigError(
+                f"The clip of {self.rows.place(row)} is not one file's channels, and an AugmentationDataset gives "
+                "encoded files. Store it as one file, or use the built-in `noise` or `impulse`."
+            )
         return (
             io.BytesIO(member.read()),
             self.rows.file_id(row),
