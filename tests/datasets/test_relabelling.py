@@ -225,3 +225,13 @@ def test_parquet_is_joined_but_has_no_manifest(tmp_path):
     with pytest.raises(td.ConfigError, match="no manifest can name it"):
         joined.save_manifest(tmp_path / "m.json")
     assert not (tmp_path / "m.json").exists()
+
+
+def test_saved_cuts_keep_their_channels_and_ids(tmp_path):
+    (tmp_path / "call.wav").write_bytes(encode(noise(RATE, channels=2)))
+    call = cut_files.recording("call", "call.wav", RATE, channels=(0, 1))
+    sides = [cut_files.cut(name, call, 0.25, 0.5, channel) for channel, name in enumerate(["agent", "caller"])]
+    cuts = td.AudioDataset(cut_files.write_cuts(tmp_path / "cuts.jsonl", sides), sample_rate=RATE)
+    cuts.save_manifest(tmp_path / "m.json")
+    again = td.AudioDataset(tmp_path / "m.json", sample_rate=RATE, fields=["id"])
+    assert_same([(own["id"], own["audio"]) for own in again], [(own["key"], own["audio"]) for own in cuts])

@@ -294,3 +294,38 @@ def test_a_state_notices_other_clips_and_a_mix_needs_the_same_names(tmp_path):
             td.Loader(other, batch_size=1).load_state_dict(td.Loader(pairs, batch_size=1).state_dict())
     with pytest.raises(ValueError, match="clean"):
         td.Mix([pairs, single])
+
+
+def test_saved_windows_leave_a_reference_voice_whole(tmp_path):
+    clips = {"a.wav": noise(RATE, 1), "b.wav": noise(RATE, 2), "v.wav": noise(2 * RATE, 3)}
+    audio = PAIR | {"voice": "reference_filepath"}
+    windows = tarred(tmp_path, clips, [LINE | {"reference_filepath": "v.wav"}], audio=audio).windows(0.5)
+    windows.save_manifest(tmp_path / "saved.json")
+    again = td.AudioDataset(tmp_path / "audio_0.tar", tmp_path / "saved.json", sample_rate=RATE, audio=audio)
+    with pytest.warns(UserWarning, match="so it is read whole"):
+        wanted = [[own[name] for name in audio] for own in windows]
+    assert_same([[own[name] for name in audio] for own in again], wanted)
+
+
+@pytest.mark.parametrize(
+    ("line", "same_as"),
+    [({"audio_filepath": ["l.wav", "r.wav"]}, "both.wav"), ({"audio_filepath": "both.wav", "_channels": [1]}, "r.wav")],
+)
+def test_noise_has_the_channels_that_its_line_gives(tmp_path, line, same_as):
+    both = noise(RATE, 1, channels=2)
+    clips = {"l.wav": both[:, 0], "r.wav": both[:, 1], "both.wav": both, "a.wav": noise(RATE // 2, 2)}
+
+    def with_noise(name, noise_line):
+        manifest = write_lines(tmp_path / name, [noise_line | {"duration": 1}])
+        augmentor = {"noise": {"prob": 1, "manifest_path": str(manifest), "min_snr_db": 0, "max_snr_db": 0}}
+        speech = as_files(tmp_path, clips, [{"audio_filepath": "a.wav", "duration": 0.5}], augmentor=augmentor)
+        return speech[0]["audio"]
+
+    torch.testing.assert_close(with_noise("given.json", line), with_noise("one.json", {"audio_filepath": same_as}))
+
+
+def test_encoded_noise_refuses_a_file_for_each_channel(tmp_path):
+    clips = {"l.wav": noise(RATE, 1), "r.wav": noise(RATE, 2)}
+    tarred(tmp_path, clips, [{"audio_filepath": list(clips), "duration": 1}])
+    with pytest.raises(td.ConfigError, match="line 1 is not one file's channels"):
+        next(td.AugmentationDataset(tmp_path / "tarred_audio_manifest.json", tmp_path / "audio_0.tar"))

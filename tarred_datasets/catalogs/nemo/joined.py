@@ -195,7 +195,8 @@ def _unknown(side: SideFiles, matches: Ints, names: pa.Array, on: str) -> list[s
     if len(unknown) == len(firsts):
         raise ManifestError(
             f"No side line belongs to this dataset: {first}, and the dataset's first is {names[0].as_py()!r}. Check "
-            "`on`. Keys from a Mix start with a source's name and a slash, which have to go."
+            "`on`. Keys from a Mix start with a source's name and a slash, which have to go. For keys of windows, "
+            "save the windows with save_manifest, and label and join the dataset over that manifest."
         )
     return [f"{len(unknown):,} side line(s) name no line of the dataset, and are not used: {first}."]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tarred_datasets import arguments
-from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, file_id
 from tarred_datasets.catalogs.nemo.layout import TAR_KEY, shard_number
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedRows
 from tarred_datasets.catalogs.nemo.loose import LooseFiles
@@ -79,15 +79,28 @@ def _records(rows: ListedRows, chosen: Iterable[int]) -> Iterator[Record]:
         if "text_filepath" in record:
             record["text_filepath"] = _absolute(line, record["text_filepath"])
         if isinstance(rows.catalog, LooseFiles):
-            yield {
-                name: _absolute(line, value) if _names_clips(name, value) else value for name, value in record.items()
-            }
+            yield _with_absolute_clips(record, line)
         elif isinstance(rows.catalog, ManifestTars):
             tar = rows.shards[shard]  # None for a line that no tar holds, which is as bad in the new manifest.
             yield record if tar is None else record | tars.of(tar.location)
         else:
-            own = {name: value for name, value in record.items() if not name.startswith("_")}
-            yield own | _places(rows.spans(shard, number), tars, line)
+            yield _of_another_format(record, line, rows.spans(shard, number), tars)
+
+
+def _of_another_format(record: Record, line: Line, spans: Mapping[str, Span], tars: "_TarKeys") -> Record:
+    """Of a catalog's own columns, only those that choose a clip's channels mean the same in a manifest."""
+    own = {name: value for name, value in record.items() if not name.startswith("_") or name.endswith(TRACKS)}
+    places = _places(spans, tars, line)
+    if not places.keys() & {"shard_id", TAR_KEY}:
+        own = _with_absolute_clips(own, line)  # The spans have only the clips that this dataset reads.
+    paths = places["audio_filepath"]
+    if file_id(paths[0] if isinstance(paths, list) else paths) != line[FILE_ID]:
+        own.setdefault("id", line[FILE_ID])  # A manifest's keys follow from its paths.
+    return own | places
+
+
+def _with_absolute_clips(record: Record, line: Line) -> Record:
+    return {name: _absolute(line, value) if _names_clips(name, value) else value for name, value in record.items()}
 
 
 def _names_clips(name: str, value: Any) -> bool:

@@ -117,7 +117,7 @@ class WindowRows(ListedRows):
     `measured` has the seconds of every row of `whole`, where its lines do not tell them all.
     """
 
-    _restate: Callable[[Excerpt, float], Mapping[str, Any]] | None = None
+    _restate: Callable[[Excerpt, int, float], Mapping[str, Any]] | None = None
 
     def __init__(self, whole: ListedRows, windows: Windows, measured: Floats | None) -> None:
         Rows.__init__(self, whole.catalog, whole.starts)
@@ -133,8 +133,8 @@ class WindowRows(ListedRows):
         moved = dict(zip(whole.shard_bounds.tolist(), self.shard_bounds.tolist(), strict=True))
         self.picks = [(moved[start], moved[stop], *others) for start, stop, *others in whole.picks]  # type: ignore[misc]
 
-    def restating(self, values: Callable[[Excerpt, float], Mapping[str, Any]]) -> "WindowRows":
-        """These rows, whose lines have the values that a function gives for a window and its whole clip's seconds."""
+    def restating(self, values: Callable[[Excerpt, int, float], Mapping[str, Any]]) -> "WindowRows":
+        """These rows, with the values that a function gives for a window, its row of `whole` and its clip's seconds."""
         other = copy.copy(self)
         other._restate = values
         return other
@@ -161,7 +161,7 @@ class WindowRows(ListedRows):
         window = Excerpt(whole, start, frames, self.windows.rate, key)
         if self._restate is not None:
             seconds = whole["duration"] if self._measured is None else self._measured.item(whole_row)
-            window.restate(self._restate(window, seconds))
+            window.restate(self._restate(window, whole_row, seconds))
         return window.as_line()
 
     def together(self, rows: list[int], files: OpenFiles) -> tuple[MemberColumns, LineBatch] | None:

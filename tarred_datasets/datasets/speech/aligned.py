@@ -191,14 +191,9 @@ class AlignedReader:
             first, seconds = (_time_under(name, line) for name in (own.offset, own.duration))
             is_as_long = seconds > 0 and abs(seconds - _seconds(line, main)) <= SLACK
             return _Place(files, int(first * self.rate), frames_of(seconds, self.rate), is_as_long)
-        if offset > 0:
+        if (lengths := unlike_lengths(files[0], main, line)) is None:
             return as_main
-        seconds, listed = probe(files[0]).seconds, _seconds(line, main)
-        if abs(seconds - listed) <= SLACK:
-            return as_main
-        stored = probe(main).seconds
-        if abs(seconds - stored) <= SLACK or listed < stored - SLACK:  # A pair, or a segment of one.
-            return as_main
+        seconds, stored = lengths
         context.warn_once(
             f"the length of {key}",
             f"The {key!r} of {line.place} is {seconds:g} s long and its main clip {stored:g} s, so it is read whole, "
@@ -216,6 +211,18 @@ class AlignedReader:
                 f"the line its {OwnKeys.of(key).duration!r}."
             )
         return fitted(realise(clip, np.float32), frames)
+
+
+def unlike_lengths(further: Member, main: Member, line: Line) -> tuple[float, float] | None:
+    """The seconds of both files, if these show that a further clip with no cut of its own stands by itself."""
+    if line.get("offset", 0) > 0:
+        return None
+    seconds, listed = probe(further).seconds, _seconds(line, main)
+    if abs(seconds - listed) <= SLACK:
+        return None
+    stored = probe(main).seconds
+    is_pair = abs(seconds - stored) <= SLACK or listed < stored - SLACK  # Or a segment of one.
+    return None if is_pair else (seconds, stored)
 
 
 def _seconds(line: Line, main: Member) -> float:

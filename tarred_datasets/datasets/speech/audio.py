@@ -31,6 +31,7 @@ from tarred_datasets.engine.subsets import chosen_rows, over, subset_rows
 from tarred_datasets.engine.traits import Together
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats
+from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike, Paths
 from tarred_datasets.text.any_tokenizer import vocabulary_of
@@ -152,7 +153,7 @@ class AudioDataset(SpeechDataset):
         if isinstance(self.rows, WindowRows):
             raise ConfigError(
                 "Windows have no lines of their own to join to. Call join before windows, or write the windows with "
-                "save_manifest, and open that."
+                "save_manifest, and open that. Parquet has no manifest, so `tarred pack` it first."
             )
         rows, names = joined(self.rows, subset_rows(self), paths, on, self._storage)
         other = over(self, rows, subset_rows(self))
@@ -169,11 +170,11 @@ class AudioDataset(SpeechDataset):
             speech.join("predictions.jsonl").save_manifest("relabelled.json", rename={"prediction": "text"})
         """
         rows = self.rows
-        if isinstance(rows, WindowRows):
-            rows = standing_alone(
-                rows, self._contents.labels, keeps_text="text" in (*self._wanted.fields, *(rename or ()))
-            )
-        save_manifest(rows, chosen_rows(self), path, rename or {}, self._storage)
+        with OpenFiles() as files:
+            if isinstance(rows, WindowRows):
+                keeps_text = "text" in (*self._wanted.fields, *(rename or ()))
+                rows = standing_alone(rows, self._contents.labels, keeps_text, files)
+            save_manifest(rows, chosen_rows(self), path, rename or {}, self._storage)
 
     def cost(self, name: str) -> Floats:
         if name in self._wanted.costs:
