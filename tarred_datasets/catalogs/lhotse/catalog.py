@@ -104,16 +104,16 @@ class Cuts(ListedCatalog):
         return self._joined.remember((shard, field), _Matched(index, places))
 
     def _in_file(self, path: str, line: Line) -> Span:
-        """A relative path is looked for beside the cuts, and then in the working folder."""
+        """A relative path is looked for in the working folder, as Lhotse does, and then beside the cuts."""
         cuts = self.manifest.files[self.manifest.file_of(line.entry)].address
-        if not urls.is_url(path):
-            is_beside_remote = urls.is_url(cuts) and not os.path.isabs(path) and not os.path.isfile(path)
+        if not (urls.is_url(path) or os.path.isfile(path)):
+            is_beside_remote = urls.is_url(cuts) and not os.path.isabs(path)
             path = urls.join(urls.parent(cuts), path) if is_beside_remote else self.manifest.beside(line.entry, path)
         if urls.is_url(path):
             file = self._remote.get(path) or self._remote.remember(path, self._storage.describe(path))
             return Span(file, 0, file.size)
         try:
-            file = describe(path)
+            file = describe(os.path.abspath(path))
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", error)
             raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
