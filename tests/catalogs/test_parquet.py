@@ -328,3 +328,11 @@ def test_the_json_of_a_converted_webdataset_gives_its_keys(tmp_path):
     dataset = speech(write(tmp_path / "a.parquet", columns), fields=["text", "speaker", "language"])
     assert_holds(dataset, range(2))
     assert [(own["text"], own["speaker"], own["language"]) for own in dataset] == [("a", "x", "en"), ("b", "y", "en")]
+
+
+def test_parquet_and_tars_in_one_list_are_sent_to_a_mix(tmp_path):
+    paths = [write(tmp_path / "a.parquet", {"audio": [clip(0)]}), tmp_path / "b.tar"]
+    write_tar(paths[1], [("u1.flac", clip(1)["bytes"])])
+    for data in (paths, paths[::-1]):
+        with pytest.raises(td.ConfigError, match=r"b\.tar is not Parquet.*td\.Mix"):
+            speech(data)

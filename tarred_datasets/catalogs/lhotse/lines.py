@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tarred_datasets.audio.decode import as_seconds
-from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, OwnKeys, is_set, number
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, PATH_KEYS, TRACKS, OwnKeys, is_set, number
 from tarred_datasets.catalogs.nemo.pages import SKIPME
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.formats.json_lines import Record
@@ -70,6 +70,8 @@ def line_of(cut: Record, in_tars: Collection[str]) -> CutLine:
 
 
 def _line_of(cut: Record, in_tars: Collection[str]) -> CutLine:
+    if "type" not in cut and not cut.keys().isdisjoint(PATH_KEYS):
+        raise Unsupported("a line of a NeMo manifest", "Open that manifest apart, and join the two in a td.Mix.")
     if (kind := cut["type"]) not in ("MonoCut", "MultiCut", "Cut"):
         raise Unsupported(f"a {kind}", _REMEDIES.get(kind, "Only a MonoCut or a MultiCut can be read."))
     custom, supervisions = dict(cut.get("custom") or {}), cut.get("supervisions") or []

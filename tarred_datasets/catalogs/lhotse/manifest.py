@@ -105,7 +105,7 @@ class _Reader:
             return any(at is not None for at in audio[field].get(str(cut.get("id")), ()))
 
         for number, cut in records(shard[CUTS]):
-            name = str(cut.get("id"))
+            name = str(cut.get("id", cut.get("audio_filepath")))
             try:
                 cut["custom"] = _custom(cut, listed, shard)
                 line = line_of(cut, [field for field in tars if is_in_tar(cut, field)])

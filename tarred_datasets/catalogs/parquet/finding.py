@@ -7,7 +7,7 @@ import re
 import warnings
 from collections import Counter
 
-from tarred_datasets.errors import ShardError, TarredError
+from tarred_datasets.errors import ConfigError, ShardError, TarredError
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.fetch.gateways import AIS
@@ -30,6 +30,7 @@ def find_parquet(data: Paths, storage: Storage) -> list[File] | None:
     if not isinstance(data, str | os.PathLike | list | tuple):
         return None
     found: list[Paths] = []
+    others: list[str] = []
     for path in data if isinstance(data, list | tuple) else [data]:
         if not isinstance(path, str | os.PathLike):
             return None
@@ -40,9 +41,13 @@ def find_parquet(data: Paths, storage: Storage) -> list[File] | None:
             _require_one_split(text, inside)
             found += map(Exact, inside)
         else:
-            return None
+            others.append(text)
+            if not text.lower().endswith(TAR_SUFFIXES):  # Each further folder would have to be listed.
+                break
     if not found:
         return None
+    if others:
+        raise ConfigError(f"{urls.shown(others[0])} is not Parquet, as other paths are. Join the two in a td.Mix.")
     files = list(dict.fromkeys(storage.find(found, PARQUET_FILES)))
     kinds = {_kind_of_split(_split_of(file.location)) for file in files}
     if "train" in kinds and (held_out := sorted(kinds - {"train", None}, key=str)):
