@@ -53,7 +53,9 @@ def table_records(
 def with_decimal_points(record: Record) -> Record:
     """A duration or offset of 1,5 is no thousands."""
     for key, value in record.items():
-        if key.rpartition("_")[2] in ("duration", "offset") and _DECIMAL_COMMA.fullmatch(value):
+        clip, _, time = key.rpartition("_")
+        is_of_a_clip = not clip or clip in record or f"{clip}_filepath" in record
+        if time in ("duration", "offset") and is_of_a_clip and _DECIMAL_COMMA.fullmatch(value):
             record[key] = value.replace(",", ".")
     return record
 

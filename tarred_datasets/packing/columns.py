@@ -1,5 +1,7 @@
 """What corpora call NeMo's keys, which columns may hold further clips, and values as a manifest can hold them."""
 
+import datetime
+import decimal
 import functools
 import json
 import os
@@ -49,8 +51,10 @@ def with_aliases(record: Record, keep_names: bool = False) -> Record:
 
 
 def _is_transcript(name: str, value: Any) -> bool:
-    """Under `words`, a list has their times, and a number is their count."""
-    return isinstance(value, str) if name.casefold() == "words" else not isinstance(value, list | dict)
+    """Under `words`, a list has their times, and a number is their count. `txt` may name a file."""
+    if name.casefold() == "words":
+        return isinstance(value, str) and not value.strip().isdecimal()
+    return not isinstance(value, list | dict) and not (name.casefold() == "txt" and str(value).endswith(".txt"))
 
 
 @functools.lru_cache(256)
@@ -89,6 +93,10 @@ def as_json(key: object, value: Any) -> Any:
     def convert(item: Any) -> Any:
         if isinstance(item, bytes):
             return item.decode()
+        if isinstance(item, datetime.date | datetime.time):
+            return item.isoformat()
+        if isinstance(item, decimal.Decimal):
+            return float(item)
         return item.tolist() if hasattr(item, "tolist") else os.fspath(item)
 
     try:

@@ -19,9 +19,9 @@ from tarred_datasets.packing.clip_table import ClipTable
 from tarred_datasets.packing.clips import MAIN, AudioFile, Clip, ClipBytes, FurtherClip, listing, seconds_in
 from tarred_datasets.packing.conversion import Conversion
 from tarred_datasets.packing.executor import Executor
+from tarred_datasets.packing.further_files import FurtherFiles
 from tarred_datasets.packing.measuring import measure
 from tarred_datasets.packing.paths import Finder
-from tarred_datasets.packing.scratch import as_key, from_key
 from tarred_datasets.packing.staging import StagedAudio
 from tarred_datasets.storage.files import OpenFiles, describe
 
@@ -44,16 +44,13 @@ class Gathered:
     faults: list[str] = field(default_factory=list)
     inputs: list[str] = field(default_factory=list)  # With the settings, they tell one command from another.
     keys: set[str] = field(default_factory=set)  # As the source has them.
-    lists_clips: bool = False  # Whether its lines have no main column, but only clips such as `noisy_wav`.
 
     def __post_init__(self) -> None:
         self.probe = functools.lru_cache(_REMEMBERED_RECORDINGS)(_probe)
         self._chosen: dict[tuple[ClipBytes, tuple[int, ...]], AudioFile] = {}
         self._packed_keys: set[str] = set()
         self._doubts: dict[str, tuple[str, int]] = {}
-        # Paths that name no file. They are faults only if their column turns out to hold clips.
-        self._absent = self.clips.scratch.table("clip INTEGER, key BLOB, place BLOB, fault BLOB")
-        self._certain_keys: set[str] = set()  # Those of clips that were not told from a path alone.
+        self.further = FurtherFiles(self.clips, self.finder, self.probe, self.doubt)
         self._bounded = BoundedLines(self.clips.scratch)
 
     def renamed(self, record: Mapping[str, object]) -> Record:
@@ -108,25 +105,20 @@ class Gathered:
         unfit = self._cut(record, bounds, place, main.source) if bounds else ""
         if not bounds and (start := segments.unread_start(record)):
             self.doubt(place, f"{start!r} did not cut the audio, and stays as a field. {_HOW_TO_CUT}")
-        named, absent = self._named_files(record, place, main, folders, {own.key for own in further})
+        passed_over = {*self.keep_paths, *(own.key for own in further)}
+        named, unusable = self.further.named_in(record, place, main, folders, passed_over)
         # A column that only ever repeats the main clip's path is a name, unless it is called as clips are.
         sure = {own.key for own in named if own.source != main.source or own.key.endswith(columns.CLIP_ENDINGS)}
         number = self._add(record, place, main, (*further, *named), sure | {own.key for own in further})
-        self._certain_keys.update(own.key for own in further)
+        self.further.certain_keys.update(own.key for own in further)
         if bounds:
             self._bounded.add(number, main.source, record, bounds, place, unfit)
-        rows = [(number, as_key(key), as_key(place), as_key(fault)) for key, fault in absent]
-        if rows:
-            self.clips.scratch.executemany(f"INSERT INTO {self._absent} VALUES (?, ?, ?, ?)", rows)
+        self.further.note(number, place, unusable)
 
     def add(self, record: Record, place: str, main: AudioFile, further: Sequence[FurtherClip] = ()) -> None:
         """A line of a dataset, whose offset, duration and clips are known."""
         self._add(record, place, main, tuple(further), {own.key for own in further})
-        self._certain_keys.update(own.key for own in further)
-
-    def leave_paths_as_text(self) -> None:
-        """Keep only the further clips that a manifest of loose files could not name."""
-        self.clips.further_keys &= self._certain_keys
+        self.further.certain_keys.update(own.key for own in further)
 
     def finish(self, workers: Executor, skip_bad: bool, conversion: Conversion) -> None:
         """Measure missing durations. Raise with a list of every fault or, with `skip_bad`, warn with it."""
@@ -139,7 +131,7 @@ class Gathered:
         if self.staged.file is not None:
             self.clips.replace_archive(self.staged.file, describe(self.staged.file.location))
         self._judge_bounds()
-        self._judge_absent_files(skip_bad)
+        self.faults += self.further.judge(skip_bad)
         self.faults += measure(self.clips, workers, skip_bad, conversion)
         if self.faults and not skip_bad:
             raise ManifestError(listing(self.faults, "cannot be packed, so nothing was written"))
@@ -208,43 +200,6 @@ class Gathered:
             self._chosen[key] = found
         return self._chosen[key]
 
-    def _named_files(
-        self, record: Record, place: str, main: AudioFile, folders: Sequence[str], known: Collection[str]
-    ) -> tuple[list[FurtherClip], list[tuple[str, str]]]:
-        """The audio files that other columns name, and the key and fault of each that is missing or empty."""
-        named, absent = [], []
-        for key, value in record.items():
-            if columns.may_hold_clips(key) and key not in known and key not in self.keep_paths:
-                for item, path in columns.audio_paths(value):
-                    found = self.finder.look_for(path, folders)
-                    if columns.seems_an_origin(key) and not self.lists_clips:
-                        if found and found.source != main.source:
-                            advice = "If they are clips, rename it; if not, give --keep-paths."
-                            self.doubt(place, f"{key!r} seems to name recordings, and stays as text. {advice}")
-                    elif found and found.source.size:
-                        named.append(FurtherClip(key, item, *found))
-                    else:
-                        absent.append((key, f"{path!r} is empty. Replace it." if found else self.finder.absence(path)))
-        return named, absent
-
-    def _judge_absent_files(self, skip_bad: bool) -> None:
-        """A column with a missing file stays text, unless it surely holds clips. Then that line is bad."""
-        keys = map(from_key, self.clips.scratch.column(f"SELECT DISTINCT key FROM {self._absent}"))
-        partial = self.clips.further_keys.intersection(keys)
-        for key in () if self.lists_clips else partial - self._certain_keys:
-            if not (skip_bad and key.endswith(columns.CLIP_ENDINGS)):
-                self.clips.further_keys.remove(key)
-        removed = None
-        for number, *texts in self.clips.scratch.execute(f"SELECT * FROM {self._absent} ORDER BY rowid"):
-            key, place, fault = map(from_key, texts)
-            if key not in self.clips.further_keys:
-                self.doubt(place, _left_as_text(key, key in partial))
-            elif number != removed:
-                advice = "If that column holds no clips, name it in --keep-paths."
-                self.faults.append(f"{place}: its {key!r} {fault} {advice}")
-                self.clips.remove(number)
-                removed = number
-
     def _warnings(self, conversion: Conversion) -> Iterator[str]:
         for message, (first, count) in self._doubts.items():
             yield f"In {count} line(s), the first being {first}, {message}"
@@ -254,15 +209,6 @@ class Gathered:
             others = sorted(self._packed_keys - {"duration", "offset"} - self.clips.further_keys)
             advice = f" If one of {others} holds them, rename it to 'text' or 'label'." if others else ""
             yield f"No line has a transcript or a label.{advice}"
-
-
-def _left_as_text(key: str, some_exist: bool) -> str:
-    renaming = "" if key.endswith(columns.CLIP_ENDINGS) else f" --rename {key}={key}_filepath"
-    remedy = f"{renaming} --skip-bad to leave those lines out" if some_exist else " --data-root"
-    return (
-        f"{key!r} names audio files that do not exist or are empty, so none of its files is packed, and it stays as "
-        f"text. If they are clips, correct the paths or give{remedy}; if not, give --keep-paths."
-    )
 
 
 def _probe(source: ClipBytes) -> Probe:

@@ -53,7 +53,8 @@ def _measure(clips: list[tuple[int, Clip]], decoding: bool, conversion: Conversi
     with OpenFiles() as files:
         for number, clip in clips:
             lengths = []
-            for part in clip.parts():
+            is_whole = bool(clip.further) and _lists_whole_file(clip, files)
+            for part in _parts(clip, is_whole):
                 try:
                     lengths.append(_length(part, files, decoding, conversion, convertible))
                 except (DecodeError, ShardError) as error:
@@ -61,8 +62,24 @@ def _measure(clips: list[tuple[int, Clip]], decoding: bool, conversion: Conversi
                     break
             else:
                 fault = _uneven_channels(clip, lengths)
-                results.append((number, fault or Measured(lengths[0], _further_durations(clip, lengths))))
+                results.append((number, fault or Measured(lengths[0], _further_durations(clip, lengths, is_whole))))
     return results
+
+
+def _lists_whole_file(clip: Clip, files: OpenFiles) -> bool:
+    if clip.offset or not clip.duration:
+        return not clip.offset
+    try:
+        return probe(clip.source.open(files)).seconds <= clip.duration + _TOLERANCE
+    except (DecodeError, ShardError):  # It is reported when the clip is measured.
+        return False
+
+
+def _parts(clip: Clip, is_whole: bool) -> list[Clip]:
+    """Beside a whole file the further clips are whole too, as they are when read. Channels keep the line's duration."""
+    main, *cut = clip.parts()
+    whole = clip._replace(duration=0).parts()[1:] if is_whole else cut
+    return [main, *(a if own.key == MAIN else b for own, a, b in zip(clip.further, cut, whole, strict=True))]
 
 
 def _length(clip: Clip, files: OpenFiles, decoding: bool, conversion: Conversion, convertible: set[ClipBytes]) -> float:
@@ -91,13 +108,13 @@ def _uneven_channels(clip: Clip, lengths: list[float]) -> str | None:
     return None
 
 
-def _further_durations(clip: Clip, lengths: list[float]) -> Record:
+def _further_durations(clip: Clip, lengths: list[float], is_whole: bool) -> Record:
     """Those that the line needs, so that no further clip is cut to the duration that is found for the main one."""
     longest: dict[str, float] = {}
     for own, seconds in zip(clip.further, lengths[1:], strict=True):
         cut = own.own_cut(clip.record)
-        is_whole = not (clip.offset or clip.duration) and own.key != MAIN
-        if (not cut[1]) if cut else (is_whole and abs(seconds - lengths[0]) > _TOLERANCE):
+        stands_alone = is_whole and own.key != MAIN and abs(seconds - lengths[0]) > _TOLERANCE
+        if (not cut[1]) if cut else stands_alone:
             key = OwnKeys.of(own.key).duration
             longest[key] = max(seconds, longest.get(key, 0))
     return longest

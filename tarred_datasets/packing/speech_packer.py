@@ -138,7 +138,7 @@ def pack(
         else:
             gather_samples(source, columns, gathered)
         if only_manifests:
-            gathered.leave_paths_as_text()
+            gathered.further.leave_paths_as_text()
         gathered.finish(pool, skip_bad, settings.conversion)
         if only_manifests and (base or clips.archives):
             raise ValueError("only_manifests names loose files, so it can neither append nor take tars or arrays")

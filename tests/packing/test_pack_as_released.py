@@ -70,3 +70,34 @@ def test_a_count_of_words_is_no_transcript(tmp_path):
     manifest = write_lines(tmp_path / "m.json", [{"audio_filepath": "a.wav", "label": "x", "words": 5}])
     with warnings.catch_warnings(action="error", category=UserWarning):
         assert "text" not in read_lines(td.pack(manifest, tmp_path / "out", workers=1).manifest)[0]
+
+
+@pytest.mark.parametrize("fields", [{"words": "5"}, {"txt": "a.txt"}])
+def test_a_count_or_a_path_in_a_table_is_no_transcript(tmp_path, fields):
+    ((column, value),) = fields.items()
+    (tmp_path / "t.csv").write_text(f'path,label,{column},video_duration\na.wav,x,{value},"1,500"')
+    (line,) = read_lines(td.pack(tmp_path / "t.csv", tmp_path / "out", workers=1).manifest)
+    assert ("text" in line, line[column], line["video_duration"]) == (False, value, "1,500")
+
+
+@pytest.mark.parametrize(
+    "note", [{"file": "long.wav", "speaker": "x"}, {"file": "long.wav", "start": 61.5, "stop": 63}]
+)
+def test_an_object_that_describes_a_file_stays_whole(tmp_path, note):
+    assert_packs_whole(tmp_path, {"meta": note}, {"meta": note})
+
+
+def test_a_file_that_ends_before_the_lines_offset_is_no_clip_until_it_has_its_own(tmp_path):
+    line = {"audio_filepath": "long.wav", "text": "a", "offset": 2, "duration": 1, "voice": "short.wav"}
+    with pytest.warns(match="'short.wav' ends before the line's offset.*set 'voice_offset' to 0"):
+        packed = td.pack(write_lines(tmp_path / "m.json", [line]), tmp_path / "text", workers=1)
+    assert read_lines(packed.manifest) == [line | {"shard_id": 0}]
+    td.pack(write_lines(tmp_path / "m.json", [line | {"voice_offset": 0}]), tmp_path / "out", workers=1)
+    (sample,) = td.AudioDataset(tmp_path / "out", sample_rate=RATE, audio={"audio": "audio_filepath", "voice": "voice"})
+    assert len(sample["voice"]) == RATE // 4
+
+
+def test_a_folder_with_a_manifest_means_that_even_beside_kaldis_files(tmp_path):
+    write_lines(tmp_path / "m.json", [{"audio_filepath": "a.wav", "text": "a"}])
+    (tmp_path / "wav.scp").write_text("u cat a.wav |")
+    assert read_lines(td.pack(tmp_path, tmp_path / "out", workers=1).manifest)[0]["text"] == "a"

@@ -243,3 +243,10 @@ def test_stored_pairs_and_channels_still_open():
     speech = td.AudioDataset(ROOT / "tests/fixtures/packed_clips_v1", sample_rate=RATE, audio=STORED_CLIPS)
     found = [[(sample[name] * 32768).tolist() for name in STORED_CLIPS] for sample in speech]
     assert found == [[[1, 2], [3, 4]], [[5.5], [7]]]  # The second line's two channels are averaged.
+
+
+def test_slicing_keeps_a_reference_whole_beside_a_whole_file(tmp_path, lines):
+    line = {"audio_filepath": "noisy/0.wav", "duration": 0.5, "reference": "clean/3.wav", "text": "a"}
+    assert_clips(pack(tmp_path, [line], slice_with_offset=True), "reference", [CLEAN[3]])
+    segment = pack(tmp_path, [line | {"duration": 0.25}], "segment", slice_with_offset=True)
+    assert_clips(segment, "reference", [CLEAN[3][:4000]])

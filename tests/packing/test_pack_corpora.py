@@ -1,5 +1,7 @@
 """Packing the lists of other toolkits, and the columns that place or transcribe the audio."""
 
+import datetime
+import decimal
 import gzip
 import io
 import json
@@ -139,6 +141,12 @@ def test_aliases_apply_to_json_and_a_nemo_manifest_keeps_its_fields(tmp_path):
     lines = [{"audio": {"path": f"wavs/{n}.wav"}, "Transcript": text} for n, text in enumerate(TEXTS)]
     check(write_lines(tmp_path / "nested.jsonl", lines))
     check(write_lines(tmp_path / "one.jsonl", lines[:1]), THIRDS[:1], TEXTS[:1])
+
+
+def test_dates_and_decimals_become_json(tmp_path):
+    sample = {"audio": (LONG, RATE), "text": "a", "at": datetime.datetime(2020, 1, 2, 3), "mos": decimal.Decimal("4.5")}
+    (line,) = read_lines(td.pack([sample], tmp_path / "out", workers=1).manifest)
+    assert (line["at"], line["mos"]) == ("2020-01-02T03:00:00", 4.5)
 
 
 def test_a_path_that_exists_as_written_is_used_as_written(tmp_path, monkeypatch):

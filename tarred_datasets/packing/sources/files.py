@@ -9,13 +9,14 @@ from tarred_datasets.catalogs.opening import open_in_place
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats.text_files import universal_lines
+from tarred_datasets.packing.clips import MAIN
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.packing.sources import fairseq, kaldi, librispeech, ljspeech
 from tarred_datasets.packing.sources.datasets import gather_catalog, gather_tars
 from tarred_datasets.packing.sources.manifests import TABLES, gather_manifest
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.files import File
+from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.patterns import MANIFESTS, TAR_SUFFIXES, Exact, Kind, Paths, with_compressed
 
 _WENET_LISTS = with_compressed(".list", ".lst", ".txt")
@@ -41,7 +42,10 @@ def gather_files(
             return gather_tars(locate(source, manifest, storage), gathered)
         if all(map(kaldi.is_kaldi, folders)) and not any(any(folder.glob("*.tar")) for folder in folders):
             for folder in folders:
-                kaldi.gather_kaldi(folder, gathered, run_commands)
+                if manifest_file := _sole_manifest(folder):
+                    _gather_file(manifest_file, storage, gathered, run_commands)
+                else:
+                    kaldi.gather_kaldi(folder, gathered, run_commands)
             return None
         if librispeech.is_librispeech(folders):
             return librispeech.gather_librispeech(folders, gathered)
@@ -54,6 +58,12 @@ def gather_files(
     for file in files:
         _gather_file(file, storage, gathered, run_commands)
     return None
+
+
+def _sole_manifest(folder: Path) -> File | None:
+    """The one manifest of NeMo's that a Kaldi folder has been converted to, if it lies there."""
+    files = [describe(str(path.absolute())) for path in folder.iterdir() if path.name.endswith(MANIFESTS.suffixes)]
+    return files[0] if len(files) == 1 and f'"{MAIN}"' in next(universal_lines(files[0]), "") else None
 
 
 def _list_of_folder(files: list[File], folder: Paths) -> File:

@@ -72,7 +72,7 @@ def _with_main_clip(record: Record, gathered: Gathered) -> Record:
         return record
     if key.endswith("_wav") and record.keys().isdisjoint(("offset", "start", "stop")):
         record.pop("duration", None)  # SpeechBrain never cuts by it, and its separation recipes write 1.0 for all.
-    gathered.lists_clips = True
+    gathered.further.no_main_column = True
     return record | {MAIN: record[key]}
 
 

@@ -41,7 +41,7 @@ def gather_samples(source: Any, columns: Sequence[str] | None, gathered: Gathere
 
 def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
     key = _main_key(record)
-    gathered.lists_clips |= key not in _MAIN_KEYS
+    gathered.further.no_main_column |= key not in _MAIN_KEYS
     rate = next(filter(None, [record.pop(name, None) for name in _RATE_KEYS]), None)
     name = str(record.pop("__key__", None) or record.get("id", number))
     record.pop("__url__", None)

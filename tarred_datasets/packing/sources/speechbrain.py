@@ -11,7 +11,7 @@ from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.text_files import read_text, utf8_blocks
 from tarred_datasets.packing import segments
 from tarred_datasets.packing.clips import MAIN, ClipBytes
-from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, audio_paths, may_hold_clips
+from tarred_datasets.packing.columns import ALIASES, CLIP_ENDINGS, audio_paths, may_hold_clips, seems_an_origin
 from tarred_datasets.packing.gathering import Gathered
 from tarred_datasets.storage.files import File
 
@@ -62,12 +62,19 @@ def flattened(record: Record, folders: Sequence[str], gathered: Gathered) -> Rec
         has_bounds = not value.keys().isdisjoint(bounds)
         if key == MAIN:
             record |= {key: given or value.get("path")} | (bounds if has_bounds else {})
-        elif (paths := audio_paths(given)) and may_hold_clips(key) and key not in gathered.keep_paths:
+        elif (paths := audio_paths(given)) and _is_clip(key, value) and key not in gathered.keep_paths:
             record[key] = given
             if has_bounds and (found := gathered.finder.look_for(paths[0][1], folders)):
                 cut = _cut(bounds, found.source, gathered)
                 record |= {f"{key.removesuffix('_filepath')}_{name}": seconds for name, seconds in cut.items()}
     return record
+
+
+def _is_clip(key: str, value: Record) -> bool:
+    """An object with anything else in it is a note, which a path could not stand for."""
+    is_bare = value.keys() <= {"file", "files", "start", "stop"}
+    counts_samples = all(isinstance(value.get(name, 0), int) for name in ("start", "stop"))
+    return is_bare and counts_samples and may_hold_clips(key) and not seems_an_origin(key)
 
 
 def _cut(given: Record, source: ClipBytes, gathered: Gathered) -> Record:
