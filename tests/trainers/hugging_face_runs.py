@@ -1,5 +1,6 @@
-"""Tiny models under the Trainer. Under torchrun this scores, takes one step, goes on with the runs of one rank, and then
-trains until it is killed.
+"""Tiny models under the Trainer.
+
+Under torchrun this scores, takes one step, goes on with the runs of one rank, and then trains until it is killed.
 """
 
 import json

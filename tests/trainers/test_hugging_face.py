@@ -146,6 +146,17 @@ def test_max_steps_and_the_schedule_hold_when_the_batches_change(runs, tokens, t
     assert loader.epoch == 1
 
 
+def test_epochs_are_counted_when_a_callback_ends_one_early(runs, transformers, data, tmp_path):
+    class Impatient(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            epochs.append(state.epoch)
+            control.should_epoch_stop = state.global_step == 1
+
+    epochs = []
+    runs.make(runs.whisper(), tmp_path, runs.speech(data), num_train_epochs=2, given={"callbacks": [Impatient]}).train()
+    assert epochs == pytest.approx([1 / 3, 4 / 3, 5 / 3, 2])
+
+
 def test_a_checkpoint_that_was_cut_short_is_passed_over(runs, tokens, tmp_path):
     def train(checkpoint):
         best = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1, "save_total_limit": 2}
@@ -268,7 +279,7 @@ def test_a_classifier_gets_the_field_label_in_the_order_of_the_dataset(runs, tra
     folder = corpus(tmp_path, [9], extra=lambda index: {"label": index % 2}).manifest.parent
     model = transformers.WhisperForAudioClassification(runs.whisper().config)
     trainer = runs.make(model, tmp_path / "run", options={"batch_duration": 0.2}, eval_do_concat_batches=False)
-    speech = td.AudioDataset(folder, sample_rate=16000, fields=["label"])
+    speech = runs.speech(folder, fields=["label"])  # Its tokens are not the labels of this model.
     apart = trainer.predict(speech)
     assert np.concatenate(apart.label_ids).tolist() == [int(key[1:]) % 2 for key in apart.keys]
     trainer.args.eval_do_concat_batches = True
@@ -304,6 +315,8 @@ def test_what_cannot_work_is_refused(runs, transformers, data, tmp_path, monkeyp
         trainer.predict(td.TarredAudioToCharDataset(data, data / "tarred_audio_manifest.json", ["a"], 16000))
     with pytest.raises(td.ConfigError, match="takes none of"):
         runs.make(runs.llama(), tmp_path).predict(td.AudioDataset(data, sample_rate=16000))
+    with pytest.raises(td.ConfigError, match=r"needs labels to train.*tokenizer="):
+        runs.make(runs.whisper(), tmp_path, td.AudioDataset(data, sample_rate=16000)).train()
     with pytest.raises(ValueError, match="Did you mean 'batch_duration'"):
         td.attach_to_trainer(trainer, eval_options={"batch_durations": 3})
     monkeypatch.setattr("tarred_datasets.trainers.hugging_face.attach.transformers.__version__", "4.57.6")

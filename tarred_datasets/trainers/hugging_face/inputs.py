@@ -26,7 +26,7 @@ def bare_model(trainer: Any) -> Any:
 class ModelInputs:
     """Renames what the model knows by another name, and drops what it does not take."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, training: bool = False) -> None:
         model = self._model = bare_model(trainer)
         parameters = inspect.signature(model.forward).parameters
         self._convert = trainer.tarred.inputs
@@ -39,6 +39,10 @@ class ModelInputs:
         self._withholds_labels = trainer.compute_loss_func is not None or trainer.label_smoother is not None
         if self._withholds_labels:
             self._taken.add("labels")
+        # A class or a loss of the user's may do without labels.
+        is_stock = type(model).__module__.startswith("transformers.") and not trainer.has_own_loss()
+        self._needs_labels = training and is_stock and "labels" in parameters
+        self._classifies = type(model).__name__.endswith(("Classification", "XVector"))
 
     def __call__(self, batch: Any) -> dict[str, Any]:
         if self._convert is not None:
@@ -63,6 +67,11 @@ class ModelInputs:
                 f"The model takes none of the batch's {list(batch)}. Give attach_to_trainer inputs=, a function from "
                 "a batch to the model's arguments."
             )
+        if self._needs_labels and not any("label" in name for name in inputs.keys() - unwanted):
+            raise ConfigError(
+                f"The model needs labels to train, and the batch's {list(batch)} give none. Give the dataset a "
+                "tokenizer=, or fields=['label'] with a number on each line, or make `labels` in a transform."
+            )
         return {name: value for name, value in inputs.items() if name not in unwanted}
 
     def _rename_audio(self, inputs: dict[str, Any]) -> None:
@@ -83,10 +92,12 @@ class ModelInputs:
             inputs.setdefault("attention_mask", _within(lengths, audio.shape[-1 if has_time_last else 1]).long())
 
     def _find_labels(self, inputs: dict[str, Any]) -> None:
-        if "tokens" in inputs and lengths_name("tokens") in inputs and "tokens" not in self._taken:
-            inputs["labels"] = self._labels_of(inputs.pop("tokens"), inputs[lengths_name("tokens")])
-        elif isinstance(inputs.get("label"), torch.Tensor) and "label" not in self._taken:
+        has_tokens = "tokens" in inputs and lengths_name("tokens") in inputs and "tokens" not in self._taken
+        has_label = isinstance(inputs.get("label"), torch.Tensor) and "label" not in self._taken
+        if has_label and (self._classifies or not has_tokens):
             inputs["labels"] = inputs.pop("label")
+        elif has_tokens:
+            inputs["labels"] = self._labels_of(inputs.pop("tokens"), inputs[lengths_name("tokens")])
 
     def _labels_of(self, tokens: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
         # By length and not by ID, since Whisper pads with its end token, which it has to learn.

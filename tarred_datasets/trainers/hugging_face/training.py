@@ -87,9 +87,8 @@ class Training(Trainer):  # type: ignore[misc]
         accumulation = self.args.gradient_accumulation_steps
         epoch_steps = ceil_div(batches, accumulation)
         position = (loader.epoch + 1) * epoch_steps - ceil_div(batches_left, accumulation)
-        return TrainingRun(
-            loader, ModelInputs(self), first_step, position, epoch_steps, scheduled_epoch_steps or epoch_steps
-        )
+        inputs = ModelInputs(self, training=True)
+        return TrainingRun(loader, inputs, first_step, position, epoch_steps, scheduled_epoch_steps or epoch_steps)
 
     def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
         """A run by epochs keeps the schedule of its first set-up, and goes through it at the pace of the data."""
@@ -112,6 +111,8 @@ class Training(Trainer):  # type: ignore[misc]
             batches = given["steps_in_epoch"] = run.loader.plan().steps
             given["num_update_steps_per_epoch"] = ceil_div(batches, self.args.gradient_accumulation_steps)
         super()._run_epoch(**given)
+        if run is not None and not self.control.should_training_stop:
+            run.loader.set_epoch(given["epoch"] + 1)  # A callback may have ended this one early.
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         if self.tarred_run is None:
