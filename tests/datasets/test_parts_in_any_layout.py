@@ -123,3 +123,14 @@ def test_saved_windows_keep_their_pairs_and_labels(layout, audio, tmp_path):
     assert len(again) == len(windows) == len(read_lines(saved))
     for sample, window in zip(again, windows, strict=True):
         assert_aligned(sample, window["key"].partition("@")[0], RATE // 5)
+
+
+def test_pairs_outlast_a_join(data, tmp_path):
+    side = write_lines(tmp_path / "side.jsonl", [{"key": key, "again": units(key)} for key in NOISY])
+    for sample in opened(data, audio=PAIR, frame_labels={"units": 50}).join(side).crops(0.2):
+        assert_aligned(sample, sample["key"], RATE // 5)
+
+
+def test_a_misspelt_clip_gets_a_suggestion(data):
+    with pytest.raises(td.ManifestError, match="Did you mean 'clean'"):
+        opened(data, audio=PAIR | {"clean": "claen"})[0]

@@ -213,8 +213,8 @@ def test_a_shar_is_relabelled_over_its_own_tars(tmp_path):
     joined = relabelled(td.AudioDataset(tmp_path / "shar", sample_rate=RATE), tmp_path)
     assert all(own["text"] == own["key"] for own in pickle.loads(pickle.dumps(joined)))
     joined.save_manifest(tmp_path / "m.json")
-    again = td.AudioDataset(tmp_path / "shar/recording.*.tar", tmp_path / "m.json", sample_rate=RATE)
-    assert_same(list(again), list(joined))
+    for tars in ("shar", "shar/recording.*.tar"):
+        assert_same(list(td.AudioDataset(tmp_path / tars, tmp_path / "m.json", sample_rate=RATE)), list(joined))
 
 
 def test_parquet_is_joined_but_has_no_manifest(tmp_path):

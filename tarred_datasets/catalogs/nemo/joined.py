@@ -88,7 +88,7 @@ class _JoinedPages(LinePages):
 class _JoinedManifest(PagedManifest):
     def __init__(self, inner: PagedManifest, pages: _JoinedPages, content: object) -> None:
         super().__init__(pages, inner.files, None, content)
-        self._inner, self.whole_clips = inner, inner.whole_clips
+        self._inner, self.whole_clips, self.clips = inner, inner.whole_clips, inner.clips
 
     def accessors_of(self, table: pa.Table) -> dict[str, columns.Column]:  # type: ignore[override]
         return self._inner.accessors_of(table)

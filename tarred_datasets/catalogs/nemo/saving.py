@@ -69,7 +69,8 @@ def _is_same(file: File, location: str) -> bool:
 
 
 def _records(rows: ListedRows, chosen: Iterable[int]) -> Iterator[Record]:
-    tars = _TarKeys([shard.location for shard in rows.shards if shard is not None])
+    locations = [shard.location for shard in rows.shards if shard is not None]
+    tars = _TarKeys(locations, may_have_namesakes=not isinstance(rows.catalog, ManifestTars))
     for row in chosen:
         line, (shard, number) = rows.line(row), rows.locate(row)
         record: Record = {"audio_filepath": None, "duration": None}
@@ -141,11 +142,14 @@ def _places(spans: Mapping[str, Span], tars: "_TarKeys", line: Line) -> Record:
 
 
 class _TarKeys:
-    """The keys that tell a line's tar: its number, and where several have that, as much of its path as differs."""
+    """The keys that tell a line's tar: its number, and where several have that, as much of its path as differs.
 
-    def __init__(self, locations: Sequence[str]) -> None:
+    Tars `may_have_namesakes` beside them with equal numbers and members, as those of a Shar's custom recordings.
+    """
+
+    def __init__(self, locations: Sequence[str], may_have_namesakes: bool) -> None:
         numbers = list(map(shard_number, locations))
-        self._is_told_by_number = None not in numbers and len(set(numbers)) == len(numbers)
+        self._is_told_by_number = not may_have_namesakes and None not in numbers and len(set(numbers)) == len(numbers)
         self._shared = posixpath.commonprefix(locations).rfind("/") + 1
 
     def of(self, location: str) -> Record:

@@ -178,8 +178,14 @@ def _require_columns(wanted: Wanted, rows: ListedRows, parts: bool) -> None:
     for source in wanted.costs.values():
         if isinstance(source, str):
             require_column(rows, source, "costs")
-    for key in wanted.clip_keys if rows.catalog.lines_name_clips else ():
-        require_column(rows, key, "audio")
+    for key in wanted.clip_keys:
+        if rows.catalog.lines_name_clips:
+            require_column(rows, key, "audio")
+        elif (declared := rows.manifest.clips) and key not in declared:
+            raise ManifestError(
+                f"No line of {rows.manifest.name} has a clip under {key!r}, which `audio` names. "
+                f"{arguments.nearest(key, declared)}"
+            )
 
 
 def _field_names(wanted: Wanted, rows: ListedRows, parts: bool, own: list[str]) -> list[str]:
