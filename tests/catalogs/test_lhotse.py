@@ -13,6 +13,7 @@ from cut_files import clip, cut, recording, shar, write_cuts
 from helpers import LABELS, RATE, assert_covers_and_resumes, assert_same, corpus, encode, noise, write_tar
 
 import tarred_datasets as td
+from tarred_datasets.tools.fields import has_targets
 
 KEYS = [f"c{n}" for n in range(11)]
 
@@ -234,3 +235,40 @@ def test_lhotses_other_manifests_are_refused_by_name(long, tmp_path):
     for name, line in {"recordings": long, "supervisions": cut("a", long)["supervisions"][0]}.items():
         with pytest.raises(td.ManifestError, match=f"lists Lhotse's {name}, not cuts"):
             opened(write_cuts(tmp_path / f"{name}.jsonl.gz", [line]))
+
+
+def test_a_path_that_exists_as_written_is_the_one_that_lhotse_reads(tmp_path, monkeypatch):
+    (tmp_path / "cuts").mkdir()
+    (tmp_path / "a.wav").write_bytes(encode(clip(0)))
+    (tmp_path / "cuts/a.wav").write_bytes(encode(clip(1)))
+    path = write_cuts(tmp_path / "cuts/c.jsonl", [cut("c0", recording("a", "a.wav", len(clip(0))))])
+    monkeypatch.chdir(tmp_path)
+    assert_has_clips(opened(path), [0])
+
+
+def test_a_recording_named_target_is_no_label(tmp_path):
+    def shar_with(name, **custom):
+        (folder := tmp_path / name).mkdir()
+        held = recording("r", "", len(clip(0)), kind="shar")
+        write_cuts(folder / "cuts.000000.jsonl", [cut("c", held, text="", custom={"target": held, **custom})])
+        for field in ("recording", "target"):
+            write_tar(folder / f"{field}.000000.tar", [("c.wav", encode(clip(0)))])
+        return folder
+
+    def labels(tars, manifest=None):
+        return td.TarredAudioToSpeechLabelDataset(
+            audio_tar_filepaths=tars, manifest_filepath=manifest, labels=None, featurizer=td.WaveformFeaturizer(RATE)
+        ).labels
+
+    labelled, bare = shar_with("labelled", label="yes"), shar_with("bare")
+    packed = td.pack(labelled, tmp_path / "packed")
+    assert labels(labelled) == labels(packed.shards, packed.manifest) == ["yes"]
+    with pytest.raises(td.ManifestError, match="has no 'label'"):
+        labels(bare)
+    assert not has_targets(opened(bare).rows.manifest)
+
+
+def test_a_nemo_manifest_among_cuts_is_named_as_one(long, tmp_path):
+    lines = write_cuts(tmp_path / "m.json", [{"audio_filepath": "long.wav", "duration": 1}])
+    with pytest.raises(td.ManifestError, match=r"m\.json, line 1: .* a line of a NeMo manifest.*td\.Mix"):
+        opened([write_cuts(tmp_path / "c.jsonl", [cut("a", long)]), lines])
