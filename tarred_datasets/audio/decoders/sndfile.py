@@ -12,6 +12,7 @@ from tarred_datasets.audio.decoders.base import Recording
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member, MemberView
+from tarred_datasets.storage.seekable import SeekableView
 
 _READ_WHOLE = 1 << 20
 _BUFFER = 1 << 14
@@ -40,35 +41,24 @@ class _Bytes(io.BytesIO):
             return super().seek(0, io.SEEK_END)
 
 
-class _Spliced(io.RawIOBase):
+class _Spliced(SeekableView):
     def __init__(self, source: MemberView, splice: Splice) -> None:
+        super().__init__(len(splice.header) + splice.size + splice.zeros)
         self._source = source
         self._splice = splice
-        self._position = 0
-        self._size = len(splice.header) + splice.size + splice.zeros
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         header, start, size, _ = self._splice
-        at = self._position - len(header)
+        at = self.position - len(header)
         if 0 <= at < size:
             self._source.seek(start + at)
             count = self._source.readinto(buffer[: size - at])
         else:
-            wanted = min(len(buffer), max(self._size - self._position, 0))
-            data = header[self._position : self._position + wanted] if at < 0 else bytes(wanted)
+            wanted = min(len(buffer), max(self.size - self.position, 0))
+            data = header[self.position : self.position + wanted] if at < 0 else bytes(wanted)
             count = len(data)
             buffer[:count] = data
-        self._position += count
+        self.position += count
         return count
 
 
