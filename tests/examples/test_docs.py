@@ -48,7 +48,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
 
 
-def test_every_public_name_exists_and_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
-    assert [name for name in td._HOMES if not re.search(rf"\b{name}\b", manual)] == []
+def test_every_public_name_exists_and_is_in_the_reference_once():
+    listed = re.findall(r"^::: tarred_datasets\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(td._HOMES)
     assert [getattr(td, name).__name__ for name in td.__all__] == td.__all__
