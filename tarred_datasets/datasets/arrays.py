@@ -35,7 +35,32 @@ _SURVEYED = 16  # Samples whose headers are read at the start. It would be odd f
 
 
 class TarredArrayDataset(TarredDataset):
-    """A sample is (input, its length, target, its length). A batch pads inputs with 0 and targets with -100."""
+    """Pairs of NumPy arrays, such as embeddings and their targets, from tars in WebDataset's layout.
+
+    A sample is the input, its length, the target and its length, where a length is the size of the first axis. A batch
+    has the same four fields, and pads inputs with 0 and targets with -100. Inputs keep their dtype. Targets become
+    int64 unless they are floats or complex. `batch_tokens` counts the longer array of each pair.
+
+    A leading axis of size one is dropped, so `[1, T, D]` becomes `[T, D]`. It is kept if other samples show it to be
+    time, as for `[1, D]` among `[T, D]`.
+
+    Args:
+        shards: The tars, as a folder, path, URL or pattern, or a list of those.
+        input: The extension of the inputs: with "input.npy", the input of the sample `X` is `X.input.npy`.
+        output: The extension of the targets.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        **options: The keyword arguments that all datasets share, which `td.TarredDataset` describes.
+
+    Example:
+        ```python
+        dataset = td.TarredArrayDataset("data/embeddings")
+        for inputs, input_lengths, targets, target_lengths in td.Loader(dataset, batch_tokens=8000, shuffle=True):
+            ...
+        ```
+    """
 
     rows: SampleRows
 
@@ -60,7 +85,25 @@ class TarredArrayDataset(TarredDataset):
     def from_folder(
         cls, folder: Paths, prefixes: Sequence[str] = ("train", "val", "test"), **options: Any
     ) -> list[Self]:
-        """A dataset for each prefix, of the shards whose names start with it. Only the first is shuffled."""
+        """Split the shards of a folder into datasets by how their names start.
+
+        Args:
+            folder: The folder of the tars.
+            prefixes: The start of the names for each dataset. No shard may match two, and one that matches none is left
+                out.
+            **options: Arguments for each dataset. Only the first dataset takes `shuffle_n`.
+
+        Returns:
+            A dataset for each prefix, in their order.
+
+        Raises:
+            ShardError: If no shard starts with one of the prefixes.
+
+        Example:
+            ```python
+            train, valid, test = td.TarredArrayDataset.from_folder("data/embeddings", shuffle_n=1000)
+            ```
+        """
         shards = find_shards(folder, Storage.of(options)).shards
         parts = [
             [shard for shard in shards if urls.base_name(shard.location).startswith(prefix)] for prefix in prefixes
@@ -74,7 +117,26 @@ class TarredArrayDataset(TarredDataset):
 
     @classmethod
     def k_fold(cls, shards: Paths, folds: int, fold: int, **options: Any) -> list[Self]:
-        """Train, valid and test: the shards are cut into `folds` runs, of which `fold` tests and the next validates."""
+        """Split shards into a training, a validation and a test set, for one fold of a cross-validation.
+
+        The shards are cut, in order, into `folds` groups. Group `fold` is the test set, the next one is the validation
+        set, and the rest are for training. With 10 shards and 5 folds, fold 4 tests on shards 8 and 9, validates on 0
+        and 1, and trains on 2 to 7.
+
+        Args:
+            shards: The tars, as a folder, path, URL or pattern, or a list of those.
+            folds: The number of groups, from 3 up to the number of shards.
+            fold: Which group is the test set, counted from 0.
+            **options: Arguments for each dataset. Only the first dataset takes `shuffle_n`.
+
+        Returns:
+            The training, validation and test sets, in that order.
+
+        Example:
+            ```python
+            train, valid, test = td.TarredArrayDataset.k_fold("data/embeddings", folds=5, fold=4)
+            ```
+        """
         found, folds = find_shards(shards, Storage.of(options)).shards, arguments.whole("folds", folds, 3)
         if len(found) < folds or arguments.whole("fold", fold) >= folds:
             raise ValueError(f"folds must be at most the {len(found)} shards and above fold, got {folds} and {fold}")

@@ -30,9 +30,37 @@ Decode = bool | Mapping[str, Callable[[bytes], Any]] | Callable[[str, bytes], An
 
 
 class TarredSampleDataset(TarredDataset):
-    """A sample is a dict of `__key__`, `__url__`, and each member by its extension: as bytes, unless `decode` is set.
+    """Samples of any kind, from tars in WebDataset's layout. It needs no manifest.
 
-    The arguments are described in docs/samples.md.
+    Neighbouring members whose paths agree up to the first dot of the base name are one sample. That is a dict of
+    `__key__`, `__url__`, and each member under its extension. A batch is a dict too: arrays are padded and get a
+    `NAME_lengths`, numbers become a tensor, and anything else is a list. Bucketing goes by the samples' bytes.
+
+    Args:
+        shards: The tars, as a folder, path, URL or pattern, or a list of those.
+        fields: The extensions to read, as a list, or as a mapping from a new name to each. "flac;wav" takes the first
+            of these that a sample has, and a sample with none is a `DecodeError`. By default all are read.
+        decode: False gives bytes. True decodes by extension, with or without `.gz`: audio to a float32 tensor with its
+            rate under `NAME_rate`; `txt`, `json`, `jsonl`, `cls`, `npy`, `pkl`, `pth`, `pt` and `msgpack` to their
+            values; and images with Pillow. Anything else stays bytes. A dict from extensions to functions of the bytes
+            adds to those decoders or overrides them. A function of `(extension, bytes)` replaces them all.
+        lines: The extension of an uncompressed JSON Lines member. Each of its lines becomes a sample, keyed `KEY#N`.
+        sample_rate: Resample audio to this rate, and average its channels. It applies only to audio that the built-in
+            decoder reads, so `decode` must be True or a dict.
+        trust_pickle: Let `pkl`, `pth` and `pt` members hold any object, which lets them run code. By default only plain
+            data, arrays and tensors are read.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        **options: The keyword arguments that all datasets share, which `td.TarredDataset` describes.
+
+    Example:
+        ```python
+        dataset = td.TarredSampleDataset("data/train", fields={"audio": "flac;opus"}, decode=True, sample_rate=16000)
+        for batch in td.Loader(dataset, batch_size=16, shuffle=True):
+            audio, lengths, keys = batch["audio"], batch["audio_lengths"], batch["__key__"]
+        ```
     """
 
     rows: SampleRows

@@ -11,10 +11,29 @@ _PROBE = "a 1"
 
 
 class HuggingFaceTokenizer:
-    """From a model's name, a folder, a `tokenizer.json`, a cased WordPiece `vocab.txt`, or a transformers tokenizer,
-    which is copied. Needs the `hf` extra.
+    """A Hugging Face tokenizer with the interface of NeMo's tokenizers. It needs the `hf` extra.
 
-    `bos_id` and `eos_id` fall back on the CLS and SEP tokens. An ID that the tokenizer lacks is -1.
+    It never runs code that comes with a model, and it adds no special tokens to a text.
+
+    Args:
+        name_or_path: A model's name on the Hub, a folder, a `tokenizer.json`, a cased WordPiece `vocab.txt`, or a
+            tokenizer from transformers, which is copied.
+
+    Attributes:
+        vocab_size: The number of IDs, with those of added tokens.
+        bos_id: The ID of the BOS token, or else of CLS, or -1 if there is neither.
+        eos_id: The ID of the EOS token, or else of SEP, or -1.
+        pad_id: The ID of padding, or -1.
+        unk_id: The ID of unknown pieces, or -1.
+
+    Raises:
+        ConfigError: If transformers is not installed, or the tokenizer cannot be loaded.
+
+    Example:
+        ```python
+        tokenizer = td.HuggingFaceTokenizer("gpt2")
+        ids = [*tokenizer.text_to_ids("A small dog."), tokenizer.eos_id]
+        ```
     """
 
     def __init__(self, name_or_path: Any) -> None:
@@ -25,9 +44,19 @@ class HuggingFaceTokenizer:
         self.pad_id, self.unk_id = self._id("pad"), self._id("unk")
 
     def text_to_ids(self, text: str) -> list[int]:
+        """The IDs of a text, with no BOS or EOS added.
+
+        Args:
+            text: The text.
+        """
         return self._encode_many([text], 1)[0]
 
     def ids_to_text(self, ids: Iterable[int]) -> str:
+        """The text of some IDs, without special tokens. A CTC tokenizer does not merge repeated IDs here.
+
+        Args:
+            ids: Token IDs, as a list, an array or a tensor with one axis.
+        """
         options = {"group_tokens": False} if is_ctc(self._tokenizer) else {}  # Or HELLO would come back as HELO.
         return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True, **options))
 

@@ -39,10 +39,29 @@ def parser_of(tokenizer: Any, special_tokens: bool = False) -> TokenizerParser |
 
 
 class SentencePieceTokenizer:
-    """A SentencePiece model. `bos_id`, `eos_id`, `pad_id` and `unk_id` are the model's, and -1 where it has none.
+    """A SentencePiece model with the interface of NeMo's tokenizers. It does not need NeMo.
 
-    With `legacy=True`, `special_tokens` (a list, or a mapping such as `{"bos_token": "<s>"}`) are matched whole in
-    the text, and those that the model lacks get IDs after its own.
+    Args:
+        model_path: The `.model` file.
+        special_tokens: Tokens that are matched whole in the text. Those that the model lacks get IDs after its own.
+            Give a list, or a mapping such as `{"bos_token": "<s>"}`, which also sets `bos_id`.
+        legacy: It must be True if `special_tokens` are given, as in NeMo, and changes nothing else.
+
+    Attributes:
+        vocab_size: The number of IDs, with those of added special tokens.
+        bos_id: The ID that starts a text, or -1 if there is none.
+        eos_id: The ID that ends a text, or -1.
+        pad_id: The ID of padding, or -1.
+        unk_id: The ID of unknown pieces.
+
+    Raises:
+        ConfigError: If the file is missing or is not a SentencePiece model.
+
+    Example:
+        ```python
+        tokenizer = td.SentencePieceTokenizer("tokenizer.model")
+        assert tokenizer.ids_to_text(tokenizer.text_to_ids("a small dog")) == "a small dog"
+        ```
     """
 
     def __init__(
@@ -72,6 +91,11 @@ class SentencePieceTokenizer:
             setattr(self, role.removesuffix("_token") + "_id", self._special[token])
 
     def text_to_ids(self, text: str) -> list[int]:
+        """The IDs of a text, with no BOS or EOS added.
+
+        Args:
+            text: The text.
+        """
         ids: list[int] = []
         while self._special and (found := [(text.index(token), token) for token in self._special if token in text]):
             at, token = min(found, key=lambda match: match[0])
@@ -94,6 +118,11 @@ class SentencePieceTokenizer:
         return [*self._model.id_to_piece(list(range(self._model.get_piece_size()))), *self._special]
 
     def ids_to_text(self, ids: Iterable[int]) -> str:
+        """The text of some IDs. Any `special_tokens` are written out, with spaces around them.
+
+        Args:
+            ids: Token IDs, as a list, an array or a tensor with one axis.
+        """
         names = {index: token for token, index in self._special.items()}
         runs = itertools.groupby(map(int, ids), names.__contains__)
         return " ".join(
@@ -102,9 +131,27 @@ class SentencePieceTokenizer:
 
 
 class AggregateTokenizer:
-    """One tokenizer per language. A language's IDs follow the vocabularies of those before it.
+    """One tokenizer for each language, joined into one vocabulary as in NeMo.
 
-    A tokenizer from transformers is copied, and adds no special tokens.
+    A language's IDs follow the vocabularies before it: if the first tokenizer has 1000 IDs, ID 5 of the second becomes
+    1005. In a dataset, each line's `lang` picks the tokenizer. A line's `text` may also be a list of spans, each of the
+    form `{"str": "bonjour", "lang": "fr"}`.
+
+    Args:
+        tokenizers: The tokenizer of each language, in the order of their IDs. Each has `text_to_ids`, `ids_to_text` and
+            `vocab_size`, or comes from transformers. One from transformers is copied, and adds no special tokens.
+
+    Attributes:
+        vocab_size: The number of IDs over all languages.
+        tokenizers_dict: The tokenizer of each language.
+        token_id_offset: The first ID of each language.
+
+    Example:
+        ```python
+        english, french = td.SentencePieceTokenizer("en.model"), td.SentencePieceTokenizer("fr.model")
+        tokenizer = td.AggregateTokenizer({"en": english, "fr": french})
+        assert min(tokenizer.text_to_ids("bonjour", "fr")) >= english.vocab_size
+        ```
     """
 
     def __init__(self, tokenizers: Mapping[str, Any]) -> None:
@@ -120,15 +167,28 @@ class AggregateTokenizer:
 
     @property
     def langs(self) -> list[str]:
+        """The languages, in the order of their IDs."""
         return list(self.tokenizers_dict)
 
     def text_to_ids(self, text: str, lang: str) -> list[int]:
+        """The IDs of a text in the joint vocabulary.
+
+        Args:
+            text: The text.
+            lang: Its language, which must be one of `langs`.
+        """
         if lang not in self.tokenizers_dict:
             raise ValueError(f"lang must be one of {self.langs}, got {lang!r}")
         offset = self.token_id_offset[lang]
         return [offset + index for index in self.tokenizers_dict[lang].text_to_ids(text)]
 
     def ids_to_text(self, ids: Iterable[int]) -> str:
+        """The text of some IDs, with a space wherever the language changes.
+
+        Args:
+            ids: Token IDs, as a list, an array or a tensor with one axis.
+        """
+
         def language(index: int) -> str:
             return next(lang for lang, offset in reversed(self.token_id_offset.items()) if index >= offset)
 

@@ -32,7 +32,25 @@ _PACKAGE = __name__.rpartition(".")[0]
 
 
 class AudioAugmentor(Drawing):
-    """Applies each of `perturbations`, given as (probability, object with `perturb`), independently and in order."""
+    """A chain of perturbations, which are applied in order, each with its own chance.
+
+    In a dataset, the draws follow from the seed, the epoch and the sample, so a resumed run gets the same ones.
+    `td.process_augmentations` builds a chain from a config.
+
+    Args:
+        perturbations: Pairs of a chance from 0 to 1 and an object with a `perturb(segment)` method, as
+            `td.register_perturbation` describes it.
+        rng: A seed for choosing which are applied. It is used only outside a dataset.
+
+    Example:
+        ```python
+        class Invert:
+            def perturb(self, segment):
+                segment._samples = -segment.samples
+
+        speech = td.AudioDataset("data/train", sample_rate=16000, augmentor=td.AudioAugmentor([(0.5, Invert())]))
+        ```
+    """
 
     def __init__(self, perturbations: Iterable[tuple[float, Any]] | None = None, rng: int | None = None) -> None:
         super().__init__(rng)
@@ -42,13 +60,22 @@ class AudioAugmentor(Drawing):
                 raise ValueError(f"prob must be a number from 0 to 1, got {chance!r} for {type(perturbation).__name__}")
 
     def perturb(self, segment: Any) -> None:
+        """Apply the chain to one clip, in place.
+
+        Args:
+            segment: The clip, as a dataset passes it, or one of NeMo's `AudioSegment`s.
+        """
         draws = self._generator(segment).random(len(self.perturbations))
         for draw, (chance, perturbation) in zip(draws, self.perturbations, strict=True):
             if draw < chance:
                 perturbation.perturb(segment)
 
     def max_augmentation_length(self, length: Any) -> Any:
-        """The most seconds that a clip of `length` seconds can have afterwards."""
+        """The most seconds that a clip can have afterwards. The Loader plans with it, so that `batch_duration` holds.
+
+        Args:
+            length: The clip's seconds before, as a number or an array.
+        """
         for chance, perturbation in self.perturbations:
             if chance:
                 changed = longest_after(perturbation, length)
@@ -85,7 +112,35 @@ def longest_after(perturbation: Any, seconds: Floats) -> Floats:
 
 
 def register_perturbation(name: str, perturbation: type) -> None:
-    """Let configs name a class. It is built from the entry's options, and needs a `perturb(segment)` method."""
+    """Let augmentor configs name a perturbation of your own.
+
+    Its `perturb(segment)` method changes the clip by editing or replacing `segment._samples`, a float32 array `[T]` or
+    `[T, C]`. A segment also has `samples` (a copy), `sample_rate`, `orig_sr`, `duration` and `rms_db`. In a dataset,
+    `segment.rng` is a NumPy generator that is keyed by the seed, the epoch and the sample.
+
+    A perturbation that lengthens clips also needs `max_augmentation_length(length)`, which returns the most seconds
+    that a clip of `length` seconds can have afterwards. Without it, a batch can exceed `batch_duration`.
+
+    Args:
+        name: Its name in configs.
+        perturbation: The class. It is called with the options of the config's entry, except `prob`.
+
+    Raises:
+        ConfigError: If another class has the name already.
+
+    Example:
+        ```python
+        class Clipping:
+            def __init__(self, peak):
+                self.peak = peak
+
+            def perturb(self, segment):
+                segment._samples = segment.samples.clip(-self.peak, self.peak)
+
+        td.register_perturbation("clipping", Clipping)
+        augmentor = td.process_augmentations({"clipping": {"prob": 0.1, "peak": 0.5}})
+        ```
+    """
     if not hasattr(perturbation, "perturb"):
         raise ValueError(f"perturbation must be a class with a perturb method, got {perturbation!r}")
     if _KINDS.setdefault(name, perturbation) is not perturbation:

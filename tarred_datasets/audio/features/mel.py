@@ -21,9 +21,50 @@ _MELS_PER_NEPER = 27 / np.log(6.4)
 
 
 class AudioToMelSpectrogramPreprocessor(nn.Module):
-    """Audio [B, T] and lengths to float32 features [B, features, frames] and their lengths, with NeMo's arguments.
+    """NeMo 3.0's log-mel spectrogram, from NeMo's arguments, with torch alone.
 
-    Dither and narrow-band augmentation apply only in training mode.
+    Give it to a Loader as `features` to run it in the workers, or keep it in the model. A clip's features do not depend
+    on the other clips of its batch. Dither and narrow-band augmentation apply only in training mode, which is a new
+    module's mode, so call `.eval()` for validation.
+
+    The values are within 1e-3 of NeMo's, unless some mel bands are empty. For 8 kHz speech read at 16 kHz, the bands
+    above 4 kHz hardly vary, and normalising them magnifies rounding errors to as much as 0.3.
+
+    Args:
+        sample_rate: The rate of the audio, in Hz. Nothing is resampled here.
+        window_size: The length of a frame in seconds. It must be None if `n_window_size` is given.
+        window_stride: The seconds from one frame to the next. It must be None if `n_window_stride` is given.
+        n_window_size: The length of a frame in samples.
+        n_window_stride: The samples from one frame to the next.
+        window: "hann", "hamming", "blackman", "bartlett", or "none" or None for a rectangle.
+        normalize: "per_feature" gives each band of a clip a mean of 0 and a deviation of 1, and "all_features" does so
+            for all bands together. A mapping with `fixed_mean` and `fixed_std` gives the values to use for each band.
+            None, or any other string, turns normalisation off.
+        n_fft: The size of the Fourier transform. By default it is the smallest power of two that holds a frame.
+        preemph: The coefficient of pre-emphasis, or None for none.
+        features: The number of mel bands.
+        lowfreq: The lower edge of the mel bands, in Hz.
+        highfreq: Their upper edge, by default half of `sample_rate`.
+        log: Take the natural logarithm of the bands.
+        log_zero_guard_type: How the logarithm of 0 is avoided: "add" adds the guard value, and "clamp" raises smaller
+            values to it.
+        log_zero_guard_value: A number, or "tiny" or "eps" for those constants of float32.
+        dither: The standard deviation of the noise that is added to the audio in training mode.
+        pad_to: Pad the batch to a multiple of this many frames. 0 turns that off.
+        frame_splicing: Repeat the bands this many times along their axis, which is what NeMo's splicing comes to.
+        exact_pad: Pad each end of a clip with `(n_fft - stride) // 2` samples, in place of `n_fft // 2`.
+        pad_value: The value of the frames past a clip's end.
+        mag_power: The power to which magnitudes are raised. 2 gives energies.
+        rng: Accepted as in NeMo, and changes nothing: draws come from torch's generator.
+        nb_augmentation_prob: The chance, in training mode, that a clip loses all frequencies above `nb_max_freq`.
+        nb_max_freq: That limit, in Hz.
+        mel_norm: "slaney" gives all mel filters the same area, and None gives them the same peak.
+
+    Example:
+        ```python
+        mel = td.AudioToMelSpectrogramPreprocessor(features=80).eval()
+        features, frames = mel(torch.randn(2, 16000), torch.tensor([16000, 8000]))  # frames is [100, 50]
+        ```
     """
 
     _window: Tensor
@@ -85,6 +126,15 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
 
     @torch.no_grad()
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the features of a batch, on its device.
+
+        Args:
+            input_signal: Mono audio `[B, T]`, padded on the right.
+            length: The number of samples in each clip, as `[B]`.
+
+        Returns:
+            Float32 features `[B, features * frame_splicing, frames]`, and the number of frames in each clip.
+        """
         check_batch(input_signal, length)
         audio = input_signal.float()
         length = length.to(input_signal.device, torch.int64)

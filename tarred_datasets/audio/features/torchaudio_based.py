@@ -11,9 +11,20 @@ from tarred_datasets.audio.features.base import WINDOWS, clips_of, import_torcha
 
 
 class KaldiFbank(nn.Module):
-    """Kaldi's log-mel filterbanks, as [B, num_mel_bins, frames] and lengths.
+    """Kaldi's log-mel filterbanks, computed by torchaudio. It needs the `torchaudio` extra.
 
-    Audio is scaled to 16-bit values first, as Kaldi reads it. `options` are those of torchaudio's `kaldi.fbank`.
+    Audio is first scaled to the range of 16-bit samples, as Kaldi reads it. A clip's features do not depend on the
+    other clips of its batch. A clip that is shorter than one frame is filled up with zeros.
+
+    Args:
+        sample_rate: The rate of the audio, in Hz. Nothing is resampled here.
+        num_mel_bins: The number of mel bands.
+        **options: Any other arguments of `torchaudio.compliance.kaldi.fbank`. `dither` applies only in training mode.
+
+    Example:
+        ```python
+        loader = td.Loader(speech, batch_size=16, features=td.KaldiFbank(num_mel_bins=80, dither=1.0))
+        ```
     """
 
     def __init__(self, sample_rate: int = 16000, num_mel_bins: int = 80, **options: Any) -> None:
@@ -28,6 +39,15 @@ class KaldiFbank(nn.Module):
 
     @torch.no_grad()
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the features of a batch, on its device.
+
+        Args:
+            input_signal: Mono audio `[B, T]`, padded on the right.
+            length: The number of samples in each clip, as `[B]`.
+
+        Returns:
+            Features `[B, num_mel_bins, frames]`, padded with zeros, and the number of frames in each clip.
+        """
         fbank = import_torchaudio().compliance.kaldi.fbank
         options = self._options | ({} if self.training else {"dither": 0})
         clips = (_at_least(clip, self._window) * 32768 for clip in clips_of(input_signal, length))
@@ -35,7 +55,31 @@ class KaldiFbank(nn.Module):
 
 
 class AudioToMFCCPreprocessor(nn.Module):
-    """Cepstral coefficients, as [B, n_mfcc, frames] and lengths, with NeMo's arguments."""
+    """Mel-frequency cepstral coefficients, from NeMo's arguments. It needs the `torchaudio` extra.
+
+    A clip's features do not depend on the other clips of its batch.
+
+    Args:
+        sample_rate: The rate of the audio, in Hz. Nothing is resampled here.
+        window_size: The length of a frame in seconds. It must be None if `n_window_size` is given.
+        window_stride: The seconds from one frame to the next. It must be None if `n_window_stride` is given.
+        n_window_size: The length of a frame in samples.
+        n_window_stride: The samples from one frame to the next.
+        window: "hann", "hamming", "blackman", "bartlett", or "none" or None for a rectangle.
+        n_fft: The size of the Fourier transform. By default it is the smallest power of two that holds a frame.
+        lowfreq: The lower edge of the mel bands, in Hz.
+        highfreq: Their upper edge, by default half of `sample_rate`.
+        n_mels: The number of mel bands.
+        n_mfcc: The number of coefficients to keep, which is at most `n_mels`.
+        dct_type: The type of the cosine transform. torchaudio has only type 2.
+        norm: The scaling of the cosine transform. "ortho" makes it orthonormal.
+        log: Take the natural logarithm of the bands. False takes decibels.
+
+    Example:
+        ```python
+        loader = td.Loader(speech, batch_size=16, features=td.AudioToMFCCPreprocessor(n_mfcc=40))
+        ```
+    """
 
     def __init__(
         self,
@@ -71,13 +115,41 @@ class AudioToMFCCPreprocessor(nn.Module):
 
     @torch.no_grad()
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the features of a batch, on its device.
+
+        Args:
+            input_signal: Mono audio `[B, T]`, padded on the right.
+            length: The number of samples in each clip, as `[B]`.
+
+        Returns:
+            Features `[B, n_mfcc, frames]`, padded with zeros, and the number of frames in each clip.
+        """
         return stack([self._mfcc(_at_least(clip, self._n_fft // 2 + 1)).T for clip in clips_of(input_signal, length)])
 
 
 class SpectrogramAugmentation(nn.Module):
-    """SpecAugment on [B, F, frames], in training mode and within each clip's own frames, with NeMo's arguments.
+    """SpecAugment, from NeMo's arguments. It needs the `torchaudio` extra.
 
-    Widths are the most that a mask may cover. A `time_width` that is a float is a fraction of the clip.
+    Each clip gets masks of its own, which lie within its own frames and never in the padding. A mask's size is drawn at
+    random, up to the given width. Nothing is masked after `.eval()`.
+
+    Args:
+        freq_masks: The number of masks that cover some bands for the whole clip.
+        time_masks: The number of masks that cover all bands for some frames.
+        freq_width: The most bands that a frequency mask covers.
+        time_width: The most frames that a time mask covers. A float is a fraction of the clip: 0.05 allows 20 frames in
+            a clip of 400.
+        rect_masks: The number of rectangular masks.
+        rect_time: The most frames that a rectangle covers.
+        rect_freq: The most bands that a rectangle covers.
+        rng: Accepted as in NeMo, and changes nothing: draws come from torch's generator.
+        mask_value: The value that masked features get.
+
+    Example:
+        ```python
+        masks = td.SpectrogramAugmentation(freq_masks=2, time_masks=10, freq_width=27, time_width=0.05)
+        loader = td.Loader(speech, batch_size=16, features=[td.AudioToMelSpectrogramPreprocessor(features=80), masks])
+        ```
     """
 
     def __init__(
@@ -104,6 +176,15 @@ class SpectrogramAugmentation(nn.Module):
 
     @torch.no_grad()
     def forward(self, input_spec: Tensor, length: Tensor) -> Tensor:
+        """Mask the features of a batch.
+
+        Args:
+            input_spec: Features `[B, F, frames]`. They are not changed.
+            length: The number of frames in each clip, as `[B]`.
+
+        Returns:
+            A masked copy, or `input_spec` itself after `.eval()`.
+        """
         if not self.training:
             return input_spec
         out = input_spec.clone()

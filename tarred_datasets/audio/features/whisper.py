@@ -19,12 +19,23 @@ _DECADES = 8.0  # What lies further below a clip's peak is raised to that.
 
 
 class WhisperLogMel(nn.Module):
-    """Audio [B, T] at 16 kHz and its lengths to float32 features [B, n_mels, 3000] and the frames that hold each clip.
+    """Whisper's log-mel spectrogram, with torch alone.
 
-    They equal those of transformers' `WhisperFeatureExtractor` to 1e-3, and the frames are the sums of its attention
-    mask. `n_mels` is the model's `num_mel_bins`: 80, or 128 for large-v3. A clip of over 30 s is refused, never cut.
+    The features always span 30 s, and are within 1e-3 of those of transformers' `WhisperFeatureExtractor`. A clip's
+    features do not depend on the other clips of its batch. A clip of more than 30 s is refused, never cut.
 
-        loader = td.Loader(speech, batch_size=16, features=td.WhisperLogMel())
+    Args:
+        n_mels: The model's `num_mel_bins`: 80, or 128 for large-v3.
+
+    Attributes:
+        sample_rate: The rate that the audio must have, which is 16000 Hz.
+
+    Example:
+        ```python
+        speech = td.AudioDataset("data/train", sample_rate=16000, max_duration=30)
+        for batch in td.Loader(speech, batch_size=16, features=td.WhisperLogMel()):
+            features = batch["audio"]  # [B, 80, 3000]
+        ```
     """
 
     sample_rate = _RATE
@@ -40,6 +51,19 @@ class WhisperLogMel(nn.Module):
 
     @torch.no_grad()
     def forward(self, input_signal: Tensor, length: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the features of a batch, on its device.
+
+        Args:
+            input_signal: Mono audio `[B, T]`, padded on the right.
+            length: The number of samples in each clip, as `[B]`.
+
+        Returns:
+            Float32 features `[B, n_mels, 3000]`, and the number of frames that hold each clip, which is the sum of the
+                attention mask that transformers gives.
+
+        Raises:
+            ValueError: If a clip is longer than 30 s.
+        """
         check_batch(input_signal, length)
         audio = input_signal.float()
         length = length.to(audio.device, torch.int64)

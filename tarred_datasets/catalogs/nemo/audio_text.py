@@ -25,10 +25,31 @@ class AudioText(NamedTuple):
 
 
 class ASRAudioText(Selection[AudioText]):
-    """The kept lines of speech-to-text manifests, as a sequence of named tuples.
+    """The lines of speech-to-text manifests, as a read-only sequence of named tuples. No audio is read.
 
-    `parser` turns a transcript into IDs when an entry is read; without one, `text_tokens` is None. With
-    `index_by_file_id`, `mapping` gives the indices of each file ID.
+    An entry has NeMo's fields: `id` (the line's number among all lines, from 0), `audio_file`, `duration`,
+    `text_tokens`, `offset`, `text_raw`, `speaker`, `orig_sr` and `lang`. It is built when it is asked for. Lines that
+    are marked `_skipme` are left out.
+
+    Args:
+        manifests_files: Manifests of JSON lines, as a path, URL or pattern, or a list of those.
+        parse_func: A function of each raw line and the manifest's path, like the `manifest_parse_func` of
+            `td.TarredAudioToCharDataset`.
+        parser: A function from a transcript to its IDs, which gives `text_tokens`. A line's `token_labels` take
+            precedence. With neither, `text_tokens` is None.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        max_number: Keep only this many lines, the first that pass the limits. None or 0 keeps all.
+        do_sort_by_duration: Put the shortest first. As in NeMo, it is ignored with `index_by_file_id`.
+        index_by_file_id: Provide `mapping`.
+        cache_dir: Where parsed manifests are kept, as for `td.TarredDataset`.
+        storage_options: How to reach a server or an object store, as for `td.TarredDataset`.
+
+    Example:
+        ```python
+        lines = td.ASRAudioText("data/train/tarred_audio_manifest.json", max_duration=20)
+        hours = sum(entry.duration for entry in lines) / 3600
+        ```
     """
 
     def __init__(
@@ -52,6 +73,7 @@ class ASRAudioText(Selection[AudioText]):
 
     @property
     def mapping(self) -> dict[str, list[int]]:
+        """The indices of the entries that have each file ID. It needs `index_by_file_id=True`."""
         return self._index()
 
     def _entry(self, line: Line) -> AudioText:

@@ -40,9 +40,30 @@ class SpeechLabel(NamedTuple):
 
 
 class ASRSpeechLabel(Selection[SpeechLabel]):
-    """The kept lines of label manifests, as a sequence of named tuples.
+    """The lines of manifests with labels, as a read-only sequence of named tuples. No audio is read.
 
-    `uniq_labels` is their sorted distinct labels. With `index_by_file_id`, `mapping` gives each file ID's last index.
+    An entry has `audio_file`, `duration`, `label` and `offset`. The label is the first that the line has of `command`,
+    `target` and `label`. Lines that are marked `_skipme` are left out.
+
+    Args:
+        manifests_files: Manifests of JSON lines, as a path, URL or pattern, or a list of those.
+        is_regression_task: Give each label as a float.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        max_number: Keep only this many lines, the first that pass the limits. None or 0 keeps all.
+        do_sort_by_duration: Put the shortest first. As in NeMo, it is ignored with `index_by_file_id`.
+        index_by_file_id: Provide `mapping`.
+        cache_dir: Where parsed manifests are kept, as for `td.TarredDataset`.
+        storage_options: How to reach a server or an object store, as for `td.TarredDataset`.
+
+    Raises:
+        ManifestError: If a kept line has no label or, for regression, one that is not a finite number.
+
+    Example:
+        ```python
+        lines = td.ASRSpeechLabel("data/speakers/tarred_audio_manifest.json")
+        speakers, first = lines.uniq_labels, lines[0].label
+        ```
     """
 
     def __init__(
@@ -64,10 +85,12 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
 
     @cached_property
     def uniq_labels(self) -> list[Any]:
+        """The distinct labels of the kept lines, sorted by value if all are numbers, and otherwise as text."""
         return sort_labels(self.coded.distinct)
 
     @cached_property
     def mapping(self) -> dict[str, int]:
+        """The index of the last entry that has each file ID. It needs `index_by_file_id=True`."""
         return {name: indices[-1] for name, indices in self._index().items()}
 
     def _entry(self, line: Line) -> SpeechLabel:

@@ -56,10 +56,16 @@ class Selection(Sequence[Item]):
 
     @property
     def filtered(self) -> dict[str, int]:
+        """How many lines were left out for each reason, as in `{"max_duration": 12}`.
+
+        The reasons are "_skipme", "min_duration", "max_duration" and "max_utts". A line counts under the first that
+        applies, and a reason that left out no line is not listed.
+        """
         return {reason: int(counts.sum()) for reason, counts in self.kept.dropped.items()}
 
     @cached_property
     def lines(self) -> NDArray[np.int32]:
+        """Each entry's number among all lines of the manifests, counted from 0."""
         lines = self.kept.all()
         return lines[np.argsort(self.manifest.listing.durations[lines], kind="stable")] if self._sorted else lines
 

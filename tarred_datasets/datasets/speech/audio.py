@@ -41,22 +41,53 @@ _CLIPS = (Deferred, np.ndarray, torch.Tensor)
 
 
 class AudioDataset(SpeechDataset):
-    """A sample is a dict of `audio`, its `key`, and the `fields` of its line. A batch is a dict too.
+    """Speech in any layout, as dicts of the audio and whichever fields of its line you ask for.
 
-    `data` is a folder, patterns of tars, a manifest, or a `Catalog`. In a batch, numbers become a tensor, arrays are
-    padded and get `NAME_lengths`, and the rest is a list. `fields` is by default `text`, if the lines have it.
+    A sample has float32 `audio`, its `key`, and the `fields`. A batch is a dict too. In it, audio and lists of numbers
+    are padded tensors with a `NAME_lengths` beside them, single numbers are a tensor, and anything else is a list. A
+    field's form follows from its values on all lines, so it is the same in every batch.
 
-    `tokenizer` adds `tokens`: it is one of ours, one from transformers, or a function of the line. `pad_values` gives a
-    field's padding, or its number for lines that have none. `costs` gives a cost, such as "tokens" for `batch_tokens`,
-    as a field or as a function of the line.
+    The clips in `audio` that run along the main one, and the `frame_labels`, stay aligned with it through `crops`,
+    `windows`, `trim` and the augmentor.
 
-    `audio` names several clips of a line in place of the one, as in {"noisy": "audio_filepath", "clean":
-    "target_filepath"}. `frame_labels` names the fields that run along the audio, with their rates: {"units": 50}. Both
-    stay aligned with the main clip through `crops`, `windows`, `trim` and the augmentor.
+    Args:
+        data: Tars (a folder or patterns), a manifest, Lhotse's cuts or Shar folder, Parquet files or their folder, or a
+            `td.Catalog`. The layout is told from what is there.
+        manifest: The NeMo manifest of the tars. By default it is looked for beside them. If there is none, the tars are
+            read as WebDataset's, with each transcript beside its clip.
+        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
+            quality.
+        fields: The keys of the line to deliver. By default that is `text`, if the lines have a transcript. A key that
+            no line has is an error, except `offset`. A field cannot be called `audio` or `key`, nor `tokens` if there
+            is a tokenizer.
+        tokenizer: Adds int64 `tokens`. An object with `text_to_ids` gives the transcript's IDs, without BOS and EOS. A
+            tokenizer from transformers adds its special tokens, for the language and task of each line. A function is
+            called with the line, and returns a list of whole numbers.
+        audio: Several clips to deliver in place of the one, each under a name of your choice and by its key in the
+            line: `{"noisy": "audio_filepath", "clean": "target_filepath"}`.
+        frame_labels: The fields that run along the audio, each with its labels per second: `{"units": 50}`.
+        pad_values: The padding of each field, as in `{"labels": -100}`. By default it is 0, or for `tokens` the
+            tokenizer's own if it has one. For a field of single numbers, it is the value of lines that lack the field.
+        costs: What the Loader's caps count, as in `{"tokens": "num_tokens"}`. The names are "duration", "tokens",
+            "length" and "seconds". Each value is a field that holds a number or a list, or a function of the line.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
+        trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        **options: `channel_selector`, and the keyword arguments that all datasets share, which `td.TarredDataset`
+            describes. `channel_selector` is "average" (the default), the index of a channel, a list of indices, None to
+            keep all channels as `[T, C]`, or the name of a key that holds one of these on each line.
 
-        speech = td.AudioDataset("data/train", sample_rate=16000, fields=["text", "lang"], max_duration=30)
+    Example:
+        ```python
+        speech = td.AudioDataset("data/train", sample_rate=16000, fields=["text", "speaker"], max_duration=30)
         for batch in td.Loader(speech, batch_duration=600, shuffle=True):
-            batch["audio"], batch["audio_lengths"], batch["text"], batch["lang"], batch["key"]
+            audio, lengths, texts = batch["audio"], batch["audio_lengths"], batch["text"]
+        ```
     """
 
     state_columns: Collection[str] | None = None
@@ -93,13 +124,23 @@ class AudioDataset(SpeechDataset):
         self._deliver(wanted)
 
     def crops(self, seconds: float) -> Self:
-        """A dataset with one random part of each clip, `seconds` long, or all of a shorter clip.
+        """A new dataset with one random part of each clip.
 
-        Only that part is decoded. It follows from the seed, the epoch, the sample and its occurrence, so a resumed run
-        gets the same one. Samples have its `offset` in the recording, and no `text` unless `fields` names it.
+        Only that part is decoded. Its place follows from the seed, the epoch, the sample and its occurrence, so it
+        differs in each epoch, and a resumed run gets the same one. Samples have the part's `offset` in the recording,
+        in seconds, and no `text` unless `fields` names it.
 
+        Args:
+            seconds: The length of a part. A shorter clip is given whole.
+
+        Raises:
+            ConfigError: If the dataset has crops already.
+
+        Example:
+            ```python
             for batch in td.Loader(speech.crops(3), batch_size=64, shuffle=True):
-                batch["audio"], batch["offset"]
+                audio, offsets = batch["audio"], batch["offset"]
+            ```
         """
         self._refuse_after_crops("crops")
         other = over(self, self.rows, subset_rows(self))
@@ -108,13 +149,24 @@ class AudioDataset(SpeechDataset):
         return other
 
     def windows(self, seconds: float, hop: float | None = None) -> Self:
-        """A dataset of the parts of each clip that are `seconds` long and start `hop` apart, by default `seconds`.
+        """A new dataset in which each clip is cut into windows, and each window is a sample.
 
-        A clip's last window ends with it, and may be shorter. Only a window's own part is decoded. Samples have its
-        `offset` in the recording, a key such as "talk@30-60", and no `text` unless `fields` names it.
+        A clip's last window is the first that reaches its end, and may be shorter: `windows(30, hop=25)` cuts 70 s into
+        0-30, 25-55 and 50-70. Only a window's own part is decoded. Samples have its `offset` in the recording, a key
+        such as "talk@25-55", and no `text` unless `fields` names it.
 
-            for batch in td.Loader(meetings.windows(30, hop=25), batch_duration=600):
-                batch["audio"], batch["offset"], batch["key"]
+        Args:
+            seconds: The length of a window.
+            hop: The seconds from one window's start to the next, by default `seconds`. A larger value leaves gaps.
+
+        Raises:
+            ConfigError: If the dataset has crops or windows already, or is resampled.
+
+        Example:
+            ```python
+            for batch in td.Loader(speech.windows(30, hop=25), batch_duration=600):
+                audio, offsets, keys = batch["audio"], batch["offset"], batch["key"]
+            ```
         """
         self._refuse_after_crops("windows")
         if isinstance(self.rows, WindowRows):
@@ -142,13 +194,30 @@ class AudioDataset(SpeechDataset):
         pad_values: Mapping[str, float] | None = None,
         costs: Mapping[str, CostOfLine] | None = None,
     ) -> Self:
-        """The same samples, with the fields that side files of JSON lines give them. No tar is touched.
+        """A new dataset of the same samples, with the fields that side files give them. No tar is touched.
 
-        A side line belongs to the samples that agree with it in `on`, and its fields replace theirs. Missing, unknown
-        and repeated names are reported. The new fields are delivered too, unless `fields` says which to deliver.
-        `frame_labels`, `pad_values` and `costs` add to the dataset's own, and `tokenizer` replaces its own.
+        A side line's values replace those of the sample, unless they are null or NaN. Paths, `duration`, `offset`,
+        `shard_id` and `_skipme` are never joined. Warnings count the samples without a side line, which keep what they
+        had, and the side lines without a sample.
 
-            labelled = speech.join("units.jsonl", frame_labels={"units": 50})
+        Args:
+            paths: Files of JSON lines, as a path, URL or pattern, or a list of those.
+            on: The field in which a side line agrees with its samples. With "speaker", one side line serves all clips
+                of a speaker.
+            fields: All the fields to deliver. By default they are the dataset's own and the new ones.
+            tokenizer: Replaces the dataset's own.
+            frame_labels: Added to the dataset's own.
+            pad_values: Added to the dataset's own.
+            costs: Added to the dataset's own.
+
+        Raises:
+            ManifestError: If no side line matches, or two with the same value of `on` disagree.
+            ConfigError: If the dataset has windows. Join first.
+
+        Example:
+            ```python
+            labelled = speech.join("guesses_rank*.jsonl").select(lambda line: line["score"] > 0.8)
+            ```
         """
         if isinstance(self.rows, WindowRows):
             raise ConfigError(
@@ -164,10 +233,19 @@ class AudioDataset(SpeechDataset):
     def save_manifest(self, path: PathLike, rename: Mapping[str, str] | None = None) -> None:
         """Write the lines of these samples, with any joined fields, as a NeMo manifest over the same tars or files.
 
-        `rename` gives fields other names there. A window is written with its own `offset`, `duration` and frame labels,
-        and with its clip's transcript only if `fields` or `rename` names "text".
+        The file appears only when it is complete. Call this on one rank. A window is written with its own `offset`,
+        `duration` and frame labels, and with its clip's transcript only if `fields` or `rename` names "text". Crops are
+        written as their whole clips. Parquet is refused, since it has no files that a line could name.
 
-            speech.join("predictions.jsonl").save_manifest("relabelled.json", rename={"prediction": "text"})
+        Args:
+            path: Where to write. It may be in an object store, and may end in `.gz`. A file that the dataset itself
+                reads is refused.
+            rename: The new name of each field that is to have one. The field replaces any other of that name.
+
+        Example:
+            ```python
+            speech.join("guesses_rank*.jsonl").save_manifest("relabelled.json", rename={"guess": "text"})
+            ```
         """
         rows = self.rows
         with OpenFiles() as files:

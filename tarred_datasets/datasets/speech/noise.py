@@ -18,9 +18,27 @@ from tarred_datasets.storage.patterns import Paths
 
 
 class AugmentationDataset(TarredDataset):
-    """Yields (the encoded file, its file ID, its manifest entry) for every line, over and over.
+    """An endless stream of encoded clips, for augmentors that read their noise as NeMo's do.
 
-    Each DataLoader worker yields all of this rank's lines, in an order of its own. `next(dataset)` works too.
+    A sample is the encoded file as a `BytesIO`, its file ID, and its entry as `td.ASRAudioText` gives it. The dataset
+    yields every line, over and over, to a loop or to `next(dataset)`. Each DataLoader worker yields all of this rank's
+    lines, in an order of its own. The built-in `noise` and `impulse` perturbations do not need this class.
+
+    Args:
+        manifest_path: One or more manifests of JSON lines.
+        tar_filepaths: The tars, as a path, URL or pattern, or a list of those.
+        shuffle_n: Above 0, each pass has a new order.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        shard_strategy: "replicate" gives every rank all lines, and "scatter" splits them over the ranks.
+        **options: The keyword arguments that all datasets share, which `td.TarredDataset` describes.
+
+    Example:
+        ```python
+        noise = td.AugmentationDataset("data/noise/tarred_audio_manifest.json", "data/noise/audio_{0..3}.tar")
+        file, file_id, entry = next(noise)
+        audio = td.WaveformFeaturizer(16000).process(file, entry.offset, entry.duration)
+        ```
     """
 
     rows: ListedRows

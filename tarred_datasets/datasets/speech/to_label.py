@@ -104,14 +104,85 @@ class _TarredAudioLabelDataset(SpeechDataset):
 
 
 class TarredAudioToClassificationLabelDataset(_TarredAudioLabelDataset):
-    """Clips with one class each, or with `is_regression_task` one number. A batch pads the audio with zeros."""
+    """Clips with one class or one number each, with NeMo's arguments and tensors.
+
+    A sample is float32 audio `[T]`, its length, the class as an int64 scalar, and 1 (the length of the label). A batch
+    has the same four fields, and pads the audio with zeros. A line's label is the first that it has of `command`,
+    `target` and `label`, and is a string or a number.
+
+    Args:
+        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
+            None, each line names a loose file, beside the manifest or from the working folder.
+        manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the labels: `X.cls` or `X.json`
+            beside `X.wav`.
+        labels: The classes, in the order of their IDs. None takes the sorted distinct labels of the kept lines, so give
+            a validation set the training set's `labels`. 3 and "3" are one label. A line with any other label is an
+            error when the dataset is built.
+        featurizer: A `td.WaveformFeaturizer`, which sets the sample rate and the augmentor. Any object with
+            `sample_rate` and `process(file, offset=, duration=, trim=)` works too, but is slower.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        is_regression_task: Give each label as a float32 number. `labels` is then empty and `num_classes` is 1.
+        load_audio: Accepted as in NeMo, and changes nothing: the audio is always read.
+        max_utts: Keep only this many lines, the first that pass the limits. 0 keeps all.
+        **options: `channel_selector`, which `td.AudioDataset` describes, and the keyword arguments that all datasets
+            share, which `td.TarredDataset` describes.
+
+    Attributes:
+        labels: The classes, in the order of their IDs.
+        num_classes: How many there are.
+        label2id: The ID of each class.
+        id2label: The class of each ID.
+        collection: The kept lines, as a `td.ASRSpeechLabel`.
+
+    Example:
+        ```python
+        dataset = td.TarredAudioToClassificationLabelDataset(
+            audio_tar_filepaths="data/commands/audio_{0..3}.tar",
+            manifest_filepath="data/commands/tarred_audio_manifest.json",
+            labels=None,
+            featurizer=td.WaveformFeaturizer(16000),
+        )
+        for audio, lengths, classes, _ in td.Loader(dataset, batch_size=64, shuffle=True):
+            names = [dataset.id2label[index] for index in classes.tolist()]
+        ```
+    """
 
 
 class TarredAudioToSpeechLabelDataset(_TarredAudioLabelDataset):
-    """Clips with one speaker or class each, and collations that repeat or window them.
+    """Clips with one speaker or class each, and collations that repeat them or cut them into windows.
 
-    It takes the classification dataset's arguments too. `time_length` and `shift_length` are the older names of the
-    window and the shift; `time_length` also caps what `fixed_seq_collate_fn` gives.
+    Its samples, its attributes and its `collate_fn` are those of `td.TarredAudioToClassificationLabelDataset`. It has
+    three more collations, and a Loader runs each at full speed when it is given as `collate_fn`. The Loader's caps
+    count the clips, and not the windows that are made of them.
+
+    Args:
+        window_length_in_sec: The length of a window in `sliced_seq_collate_fn` and `vad_frame_seq_collate_fn`.
+        shift_length_in_sec: The time from one such window to the next.
+        normalize_audio: Have `vad_frame_seq_collate_fn` first give each clip a mean of 0 and a peak of 1. The other
+            collations ignore it.
+        time_length: The older name of `window_length_in_sec`, which it overrides. It is also the most seconds that a
+            row of `fixed_seq_collate_fn` may have.
+        shift_length: The older name of `shift_length_in_sec`, which it overrides.
+        **options: All arguments of `td.TarredAudioToClassificationLabelDataset`, of which `audio_tar_filepaths`,
+            `manifest_filepath`, `labels` and `featurizer` are required.
+
+    Example:
+        ```python
+        dataset = td.TarredAudioToSpeechLabelDataset(
+            audio_tar_filepaths="data/speakers/audio_{0..3}.tar",
+            manifest_filepath="data/speakers/tarred_audio_manifest.json",
+            labels=None,
+            featurizer=td.WaveformFeaturizer(16000),
+        )
+        for audio, lengths, speakers, _ in td.Loader(dataset, batch_size=64, collate_fn=dataset.fixed_seq_collate_fn):
+            ...
+        ```
     """
 
     def __init__(
@@ -134,17 +205,50 @@ class TarredAudioToSpeechLabelDataset(_TarredAudioLabelDataset):
 
     @direct
     def fixed_seq_collate_fn(self, batch: Sequence[Any], allocate: Allocate = np.empty) -> Batch:
-        """Every clip repeated to the longest one's length."""
+        """Collate without padding, by repeating every clip to the length of the longest.
+
+        If the dataset was given `time_length`, rows have at most that many seconds, and longer clips are cropped at
+        random.
+
+        Args:
+            batch: The samples.
+            allocate: Makes the batch's array from a shape and a dtype. A Loader passes its own.
+
+        Returns:
+            The audio `[B, T]`, its lengths, which are all T, the labels, and a 1 for each clip.
+        """
         return label_collation.repeated(batch, allocate, self._window_and_shift()[0] if self._capped else None)
 
     @direct
     def sliced_seq_collate_fn(self, batch: Sequence[Any], allocate: Allocate = np.empty) -> Batch:
-        """Windows that cover each clip, their lengths, their labels, and how many each clip gave."""
+        """Collate windows that cover each clip, one every `shift_length_in_sec`.
+
+        A short last window is filled by repeating it. With windows of 2 s and a shift of 1 s, a clip of 3.5 s gives
+        three: 0-2, 1-3, and 2-3.5 filled up to 2 s.
+
+        Args:
+            batch: The samples.
+            allocate: Makes the batch's array from a shape and a dtype. A Loader passes its own.
+
+        Returns:
+            The windows of all clips, their lengths, their labels, and how many windows each clip gave.
+        """
         return label_collation.sliced(batch, allocate, *self._window_and_shift())
 
     @direct
     def vad_frame_seq_collate_fn(self, batch: Sequence[Any], allocate: Allocate = np.empty) -> Batch:
-        """A window centred on each shift of each clip, their lengths, their labels, and how many each clip gave."""
+        """Collate windows that are centred on every `shift_length_in_sec` of each clip, with zeros past its ends.
+
+        A clip gives one window for each whole shift that it lasts: with a shift of 1 s, a clip of 3.5 s gives windows
+        centred on 0, 1 and 2 s. A window is no longer than the longest clip of the batch.
+
+        Args:
+            batch: The samples.
+            allocate: Makes the batch's array from a shape and a dtype. A Loader passes its own.
+
+        Returns:
+            The windows of all clips, their lengths, their labels, and how many windows each clip gave.
+        """
         return label_collation.framed(batch, allocate, *self._window_and_shift(), self.normalize_audio)
 
     def _window_and_shift(self) -> tuple[int, int]:
@@ -153,7 +257,43 @@ class TarredAudioToSpeechLabelDataset(_TarredAudioLabelDataset):
 
 
 class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
-    """Clips with a sequence of labels each: (audio, its length, int64 classes or float32 targets [K], K)."""
+    """Clips with a sequence of labels each, with NeMo's arguments and tensors.
+
+    A sample is float32 audio `[T]`, its length, int64 classes `[K]`, and K. With `is_regression_task=True` it has
+    float32 numbers in place of the classes. A batch pads both with zeros. A line's label is a list, or a string that is
+    split at `delimiter`. Order and repeats are kept. The attributes are those of
+    `td.TarredAudioToClassificationLabelDataset`.
+
+    Args:
+        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
+            None, each line names a loose file, beside the manifest or from the working folder.
+        manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the labels: `X.cls` or `X.json`
+            beside `X.wav`.
+        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
+            quality.
+        labels: The classes, in the order of their IDs. None takes the sorted distinct labels of the kept lines, so give
+            a validation set the training set's `labels`. 3 and "3" are one label. A line with any other label is an
+            error when the dataset is built.
+        int_values: Accepted as in NeMo, and changes nothing: the float32 values are the same either way.
+        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
+        trim_silence: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        delimiter: What separates the labels in a string. None stands for any whitespace.
+        normalize_audio_db: Scale each clip to this RMS level in dB, before augmentation.
+        **options: The other arguments of `td.TarredAudioToClassificationLabelDataset`, except `featurizer` and `trim`.
+            As there, `min_duration` is 0.1 by default.
+
+    Example:
+        ```python
+        dataset = td.TarredAudioToMultiLabelDataset(
+            audio_tar_filepaths="data/events/audio_{0..3}.tar",
+            manifest_filepath="data/events/tarred_audio_manifest.json",
+            sample_rate=16000,
+            delimiter=",",
+        )
+        for audio, lengths, classes, counts in td.Loader(dataset, batch_size=64):
+            ...
+        ```
+    """
 
     def __init__(
         self,

@@ -118,7 +118,11 @@ class _TarredAudioToTextDataset(SpeechDataset):
             )
 
     def get_manifest_sample(self, sample_id: int) -> AudioText:
-        """The manifest entry behind an ID from `return_sample_id`."""
+        """The manifest entry of a sample, as `td.ASRAudioText` gives it.
+
+        Args:
+            sample_id: The sample's index among the kept lines, which `return_sample_id=True` adds to each sample.
+        """
         return self.collection[sample_id]
 
     def cost(self, name: str) -> Floats:
@@ -202,7 +206,65 @@ class _TarredAudioToTextDataset(SpeechDataset):
 
 
 class TarredAudioToCharDataset(_TarredAudioToTextDataset):
-    """Speech to characters: a token's ID is its position in `labels`."""
+    """Speech with its transcript as characters, with NeMo 3.0's arguments and tensors.
+
+    A sample is float32 audio `[T]`, its length, int64 tokens `[U]` and their length. A batch has the same four fields,
+    and pads audio with zeros and tokens with `pad_id`, on the right. Nothing is decoded until it is read.
+
+    A token's ID is its character's position in `labels`. The IDs equal NeMo's even where NeMo misreads a text, because
+    trained models depend on them. With the default indices, characters that are not labels vanish from the tokens, and
+    the dataset names them in one warning. A line's `token_labels` are used in place of its transcript.
+
+    Args:
+        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
+            None, each line names a loose file, beside the manifest or from the working folder.
+        manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the transcripts: `X.txt` or
+            `X.json` beside `X.wav`.
+        labels: The characters, in the order of their IDs. A label of several characters, such as `<noise>`, matches a
+            whole word. None stands for Python's `string.printable`.
+        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
+            quality.
+        int_values: Accepted as in NeMo, and changes nothing: the float32 values are the same either way.
+        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        blank_index: This ID is removed from the tokens, after unknown characters have been given `unk_index`.
+        unk_index: The ID of a character that is not in `labels`.
+        normalize: Whether `parser` is applied. False leaves the text as it is, capitals included.
+        trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        bos_id: An ID to put before the tokens, or None.
+        eos_id: An ID to put after the tokens, or None.
+        parser: How text is normalised. "en" transliterates to ASCII, lower-cases, spells out numbers, abbreviations,
+            `+`, `&` and `%`, and turns other punctuation that is not in `labels` into spaces. "base" only strips and
+            lower-cases; use it for any script other than plain Latin. "ru" is like "en", but the only symbol that it
+            spells out is `+`, as "плюс". As in NeMo it transliterates Cyrillic too, so Cyrillic labels need "base".
+        pad_id: The ID that pads the tokens of a batch.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        shard_manifests: Accepted as in NeMo, and changes nothing: every rank reads all manifests.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        return_sample_id: Give a fifth field, the sample's index among the kept lines, which `get_manifest_sample`
+            takes. In a batch it is an int32 tensor.
+        manifest_parse_func: A function of each raw line and the manifest's path, for manifests of another form. It
+            returns a dict with `audio_file`, `duration` and any of `text`, `offset`, `speaker`, `orig_sr`,
+            `token_labels` and `lang`, or None to leave the line out. Its results are not cached.
+        max_utts: Keep only this many lines, the first that pass the limits. 0 keeps all.
+        add_misc: Accepted as in NeMo, and changes nothing.
+        **options: `channel_selector`, which `td.AudioDataset` describes, and the keyword arguments that all datasets
+            share, which `td.TarredDataset` describes.
+
+    Attributes:
+        collection: The kept lines, as a `td.ASRAudioText`. It is also `manifest_processor.collection`.
+
+    Example:
+        ```python
+        tars, manifest = "data/train/audio_{0..3}.tar", "data/train/tarred_audio_manifest.json"
+        dataset = td.TarredAudioToCharDataset(tars, manifest, list(" abcdefghijklmnopqrstuvwxyz'"), 16000)
+        for audio, audio_lengths, tokens, token_lengths in td.Loader(dataset, batch_duration=600, shuffle=True):
+            ...
+        ```
+    """
 
     def __init__(
         self,
@@ -261,9 +323,54 @@ class TarredAudioToCharDataset(_TarredAudioToTextDataset):
 
 
 class TarredAudioToBPEDataset(_TarredAudioToTextDataset):
-    """Speech to subwords, with any `tokenizer` that has `text_to_ids`, or one from transformers.
+    """Speech with its transcript as subword tokens, with NeMo 3.0's arguments and tensors.
 
-    With `use_start_end_token`, the latter adds its own special tokens, for the language and task of each line.
+    A sample is float32 audio `[T]`, its length, int64 tokens `[U]` and their length. A batch has the same four fields,
+    padded on the right: audio with zeros, and tokens with the tokenizer's padding ID if that is above 0, or else with
+    0. Nothing is decoded until it is read. A line's `token_labels` are used in place of its transcript.
+
+    Args:
+        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
+            None, each line names a loose file, beside the manifest or from the working folder.
+        manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the transcripts: `X.txt` or
+            `X.json` beside `X.wav`.
+        tokenizer: A tokenizer from transformers, or any object with `text_to_ids(text)`, such as NeMo's tokenizers and
+            `td.SentencePieceTokenizer`. A `td.AggregateTokenizer` goes by each line's `lang`.
+        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
+            quality.
+        int_values: Accepted as in NeMo, and changes nothing: the float32 values are the same either way.
+        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
+        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
+        max_duration: Leave out lines of more seconds.
+        trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        use_start_end_token: Add special tokens. A tokenizer from transformers adds its own, for the language and task
+            of each line. For any other, its `bos_id` and `eos_id` are added if they are above 0. As in NeMo, an ID of 0
+            counts as none, and it gives a warning.
+        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
+        shard_manifests: Accepted as in NeMo, and changes nothing: every rank reads all manifests.
+        global_rank: This process's rank, for iterating without a Loader.
+        world_size: The number of ranks, for iterating without a Loader.
+        return_sample_id: Give a fifth field, the sample's index among the kept lines, which `get_manifest_sample`
+            takes. In a batch it is an int32 tensor.
+        manifest_parse_func: A function of each raw line and the manifest's path, for manifests of another form. It
+            returns a dict with `audio_file`, `duration` and any of `text`, `offset`, `speaker`, `orig_sr`,
+            `token_labels` and `lang`, or None to leave the line out. Its results are not cached.
+        max_utts: Keep only this many lines, the first that pass the limits. 0 keeps all.
+        add_misc: Accepted as in NeMo, and changes nothing.
+        **options: `channel_selector`, which `td.AudioDataset` describes, and the keyword arguments that all datasets
+            share, which `td.TarredDataset` describes.
+
+    Attributes:
+        collection: The kept lines, as a `td.ASRAudioText`. It is also `manifest_processor.collection`.
+
+    Example:
+        ```python
+        tars, manifest = "data/train/audio_{0..3}.tar", "data/train/tarred_audio_manifest.json"
+        dataset = td.TarredAudioToBPEDataset(tars, manifest, td.SentencePieceTokenizer("tokenizer.model"), 16000)
+        for audio, audio_lengths, tokens, token_lengths in td.Loader(dataset, batch_duration=600, shuffle=True):
+            ...
+        ```
     """
 
     def __init__(
