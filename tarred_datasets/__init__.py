@@ -1,4 +1,28 @@
-"""Tar-sharded PyTorch datasets for speech and NLP. The names listed here are public; the submodules are not."""
+"""Tar-sharded PyTorch datasets for speech and NLP.
+
+Pack your data once, open it as a dataset, and give that to a `Loader`. The ranks together see each sample once an
+epoch, in equally many steps, and a run resumes in mid-epoch on any number of processes.
+
+- To pack: `pack` for speech, and `pack_text` and `pack_translation` for text.
+- To read: `AudioDataset` for speech, `TokenDataset` for language models and `TranslationDataset` for pairs. Classes
+  with NeMo's names, such as `TarredAudioToBPEDataset`, take NeMo's arguments. `TarredDataset` describes the options
+  that all of them share.
+- To train: `Loader` and `Mix`, or `from_config` for a NeMo config. `attach_to_trainer`, `attach_to_nemo`, `DataModule`
+  and `ResumeCallback` connect them to trainers.
+- To extend: `Catalog` for a format of your own, and `TarredDataset` for a kind of batch.
+
+The names that this module gives are public. Its submodules are not.
+
+Example:
+    ```python
+    import tarred_datasets as td
+
+    td.pack("train.json", "data/train", num_shards=4)
+    dataset = td.AudioDataset("data/train", sample_rate=16000)
+    for batch in td.Loader(dataset, batch_duration=60, shuffle=True):
+        print(batch["audio"].shape, batch["audio_lengths"])
+    ```
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -33,10 +33,36 @@ def from_config(
     transform: Callable[[Any, Context], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> Any:
-    """The Loader for one section of a NeMo-style config: a path, a dict or an OmegaConf object.
+    """Build the Loader for one section of a NeMo-style config.
 
-    A list of validation or test sets gives a dict of Loaders by name. A section without data warns and gives None.
-    `transform(sample, context)` goes to every dataset of the section, and `collate_fn(samples)` to every Loader.
+    No key is ignored in silence: an unknown one is an error, and those that cannot matter are logged. The config is not
+    changed, and nothing that it names is imported. Relative paths start from the working folder.
+
+    Args:
+        config: The path of a YAML file or a `.nemo` archive, a dict or an OmegaConf object. It may be a whole model's
+            config or one section.
+        section: The section's name. It is taken for training, and shuffles by default, unless the name has a word such
+            as `validation`, `test` or `dev`.
+        tokenizer: A tokenizer to use in place of the config's. For translation it may be a pair, for the encoder and
+            the decoder.
+        labels: The characters or classes to use in place of the config's.
+        overrides: Changes in Hydra's form: `a.b=c`, `+a.b=c` or `~a.b`. The leading `model.` may be left out.
+        rank: This process's rank, as for `Loader`.
+        world_size: The number of ranks, as for `Loader`.
+        transform: `transform(sample, context)` is given to every dataset of the section.
+        collate_fn: `collate_fn(samples)` is given to every Loader, in place of the built-in collation.
+
+    Returns:
+        A `Loader`, or for a list of validation or test sets a dict of Loaders by name. A section whose data is null
+            gives None, with a warning.
+
+    Raises:
+        ConfigError: A key is unknown, is not supported, or has a wrong value.
+
+    Example:
+        ```python
+        loader = td.from_config("asr.yaml", overrides=["model.train_ds.batch_duration=30"])
+        ```
     """
     for name, function in (("transform", transform), ("collate_fn", collate_fn)):
         if function is not None and not callable(function):
@@ -55,7 +81,21 @@ def from_config(
 
 
 def features_from_config(config: Any, *, overrides: Iterable[str] = ()) -> list[nn.Module]:
-    """The modules for a model's `preprocessor` section, and for any `crop_or_pad_augment` and `spec_augment`."""
+    """Build the feature modules that a NeMo model's config describes.
+
+    Args:
+        config: A model's config, in any form that `from_config` takes.
+        overrides: Changes in Hydra's form, as for `from_config`.
+
+    Returns:
+        The module for the `preprocessor` section, followed by those for any `crop_or_pad_augment` and `spec_augment`. A
+            Loader takes the list as its `features`.
+
+    Example:
+        ```python
+        loader = td.Loader(dataset, batch_size=16, features=td.features_from_config("asr.yaml"))
+        ```
+    """
     return feature_modules(Document(config, overrides).model)
 
 

@@ -29,9 +29,42 @@ _REMEMBERED_SHARDS = 256  # Twice the most that a window holds, which covers the
 
 
 class Catalog(ABC):
-    """A format on disk, shard by shard: which samples there are, what is known of each, and where its bytes lie.
+    """A format on disk: which samples there are, what is known of each, and where its bytes lie.
 
-    A subclass gives `shards`, `table` and `members`. Shards are numbered from 0, and so are the rows of each.
+    Subclass it and write `shards`, `table` and `members`. The speech datasets, `pack` and `TarredDataset.rows_of` then
+    take it in place of paths, and sharding, batching and resuming work as for any other data.
+
+    Shards are numbered from 0, and so are the rows of each. A catalog must be picklable, since workers get a copy.
+    Threads that fetch ahead may call `table` and `members`, so those must not share an open file or connection.
+
+    Args:
+        cache_dir: The folder of the cache. This and the next two are as for `td.TarredDataset`. A dataset does not pass
+            its own on to a catalog that it is given.
+        cache_size: The most that cached shards may take.
+        storage_options: The settings for servers and object stores.
+
+    Example:
+        ```python
+        import pyarrow as pa
+
+
+        class Clips(td.Catalog):
+            def __init__(self, folder, **storage):
+                super().__init__(**storage)
+                self.tars = self.find(folder, ".tar")
+
+            def shards(self):
+                return self.tars
+
+            def table(self, shard):
+                return pa.table({"file_id": list(self.tar(self.tars[shard]))})
+
+            def members(self, shard, row):
+                return {"audio": self.tar(self.tars[shard])[self.line(shard, row)["file_id"]]}
+
+
+        dataset = td.AudioDataset(Clips("data/train"), sample_rate=16000)
+        ```
     """
 
     unique_file_ids = False
@@ -48,42 +81,93 @@ class Catalog(ABC):
 
     @abstractmethod
     def shards(self) -> Sequence[File | None]:
-        """The file of each shard, in order, or None for a shard whose rows lie in files of their own."""
+        """The file of each shard, in order, as `find` gives them. A shard is what a rank reads together.
+
+        None stands for a shard whose rows lie in files of their own.
+        """
 
     @abstractmethod
     def table(self, shard: int) -> pa.Table:
-        """A line for each row of the shard. The column `file_id` names the rows, and need not be unique."""
+        """An Arrow table with a line for each row of a shard.
+
+        The text column `file_id` names the rows, and need not be unique. Every column reaches `context.line`. Start a
+        column's name with `_` if it only says where bytes lie, so that stored states ignore it.
+
+        Args:
+            shard: The shard's number.
+        """
 
     @abstractmethod
     def members(self, shard: int, row: int) -> Spans:
-        """The bytes of a row by name, each as (file, start, size). Raise `ShardError` if they are lost."""
+        """The bytes of a row by name, each as `(file, start, size)` or as a value of `tar`.
+
+        The speech datasets read the member named `audio`, or else the first. A range counts the file's bytes as they
+        are stored, so only `tar` sees through compression.
+
+        Args:
+            shard: The shard's number.
+            row: The row's number in that shard.
+
+        Raises:
+            ShardError: Raise it for bytes that are lost, so that the row can be skipped.
+        """
 
     def summary(self, shard: int) -> Mapping[str, Any]:
-        """What planning needs of a shard. Whatever is left out is found in one pass over all tables.
+        """What planning needs to know of a shard. Override it to spare a pass over all tables at the start.
 
-        "rows" is their count. "durations" is (seconds, counts), with the seconds exact or rounded up by less than
-        "resolution". "digest" is text that changes whenever the table does.
+        Args:
+            shard: The shard's number.
+
+        Returns:
+            A mapping in which only `"rows"`, their count, is required. `"durations"` is `(seconds, counts)`, where
+                `counts[i]` rows last `seconds[i]`. The seconds are exact, or rounded up by less than `"resolution"`.
+                `"digest"` is text that changes whenever the table does, and not when the data is moved.
         """
         return {"rows": len(self._lines_of(shard).table)}
 
     def cache_key(self) -> object:
-        """All that the tables are made from, as JSON that may hold files. Without it, nothing is kept on disk."""
+        """All that the tables are made from beside the shards' own files, as a list of files and settings.
+
+        Whatever is worked out from the tables is cached until one of those changes. With None, the default, every start
+        works it out again.
+        """
         return None
 
     def line(self, shard: int, row: int) -> Mapping[str, Any]:
-        """One line of `table(shard)`, which is remembered for as long as the shard is in use."""
+        """One line of `table(shard)`, as a mapping. The table is remembered while the shard is in use.
+
+        Args:
+            shard: The shard's number.
+            row: The row's number in that shard.
+        """
         return Line(self._lines_of(shard), row)
 
     def find(self, paths: Paths, suffix: str) -> list[File]:
-        """The local or remote files that paths and patterns name. A folder gives those with the suffix."""
+        """The local or remote files that paths and patterns name. Each has a `location` and a `size`.
+
+        Args:
+            paths: A folder, path, pattern or URL, or a list of them.
+            suffix: Which files of a folder to take, such as `".tar"`. They come in natural order.
+        """
         return self._catalog_storage.find(paths, Kind(f"{suffix} file", (suffix.lower(),), ShardError))
 
     def read(self, file: File) -> bytes:
-        """A whole file, decompressed if it is compressed."""
+        """The bytes of a whole file, decompressed if it is compressed.
+
+        Args:
+            file: A file from `find`.
+        """
         return b"".join(plain(stream(file), file.location))
 
     def tar(self, file: File) -> Mapping[str, Span]:
-        """The members of a tar by name, in order, as `members` returns them. It is indexed once."""
+        """The members of a tar by name and in order, in the form that `members` returns. It is indexed once.
+
+        Args:
+            file: A tar from `find`. It may be compressed.
+
+        Raises:
+            ShardError: The tar is damaged or holds a name twice. So does looking up a name that it lacks.
+        """
         if (spans := self._remembered_tars.get(file)) is not None:
             return spans
         index = index_of(file, self._catalog_storage)

@@ -75,15 +75,37 @@ class CatalogDataset(Dataset):
 
     @abstractmethod
     def load(self, row: int, member: Member, context: Context) -> Any:
-        """Make a sample from the row's bytes. Raise `DecodeError` for bad data."""
+        """Make a sample from a row's bytes. A subclass writes it, and it runs in the workers.
+
+        Args:
+            row: The row's number in `self.rows`.
+            member: The row's member named `audio`, or else its first. It has `name`, `size` and `read(start=0,
+                size=None)`, and prints as its place.
+            context: What a transform is given too, with the row's `line` and all of its `members`.
+
+        Raises:
+            DecodeError: Raise it for bad data, so that the sample can be skipped.
+        """
 
     def finish(self, sample: Any) -> Any:
-        """A loaded sample as users see it, if `load` leaves some work for `collate`."""
+        """Turn what `load` returned into the sample that users and transforms see. By default it is unchanged.
+
+        Override it only if `load` leaves some work for `collate`, which must then take both forms.
+
+        Args:
+            sample: What `load` returned.
+        """
         return sample
 
     @abstractmethod
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> Any:
-        """Make a batch of samples, finished or not. Arrays from `allocate(shape, dtype)` reach the trainer uncopied."""
+        """Make a batch of samples. A subclass writes it, and it runs in the workers.
+
+        Args:
+            samples: The samples, as `load`, `finish` or a transform returned them.
+            allocate: `allocate(shape, dtype)` is like `numpy.empty`, but its memory reaches the trainer without a copy.
+                `td.pad` takes it.
+        """
 
     def __len__(self) -> int:
         """The samples of all ranks together, as in NeMo."""
@@ -96,14 +118,32 @@ class CatalogDataset(Dataset):
         return self._read_one(self._sources(), operator.index(index) % self._size)
 
     def get(self, file_id: str) -> Any:
-        """The sample with this key, or the first with this file ID."""
+        """Read one sample by name. A bad sample raises, whatever `on_error` is.
+
+        Args:
+            file_id: A sample's key, or a file ID: a base name without its last extension. If several lines share the
+                file ID `talk`, their keys are `talk#0`, `talk#1` and so on, and `talk` gives the first.
+
+        Raises:
+            KeyError: No kept sample has that key or file ID.
+        """
         name, lap = self._split_key(str(file_id))
         if (index := self._sources().find(name)) is None:
             raise KeyError(f"No kept sample has the key or file ID {file_id!r}: a base name without its last extension")
         return self[index] if lap == UNSHUFFLED else self._read_one(self._sources(), index, lap)
 
     def select(self, which: Iterable[int] | Iterable[bool] | Callable[[Mapping[str, Any]], object]) -> Self:
-        """A dataset of some of these samples: by indices (in their order), by a mask, or by a test of each line."""
+        """A dataset of some of these samples. No data is copied, and this dataset stays as it is.
+
+        Args:
+            which: Indices, whose order is kept; a boolean mask; or a function that says of each manifest line whether
+                to keep it.
+
+        Example:
+            ```python
+            short = dataset.select(lambda line: line["duration"] < 2)
+            ```
+        """
         if callable(which):
             which = np.fromiter((bool(which(line)) for line in self._records()), bool, self._size)
         indices = np.asarray(which if hasattr(which, "__array__") else list(which))
@@ -124,7 +164,14 @@ class CatalogDataset(Dataset):
         return subset
 
     def resampled(self, epoch_size: int | None = None) -> Self:
-        """This dataset with its shards drawn for ever, with replacement. A Loader's epoch is `epoch_size` samples."""
+        """This dataset with its shards drawn at random, with replacement, as in WebDataset.
+
+        An epoch may then repeat some samples and miss others. Iterated directly, the result never ends. It cannot go
+        into a `Mix`.
+
+        Args:
+            epoch_size: The samples of a Loader's epoch, over all ranks. By default it is the dataset's length.
+        """
         endless = self._copy()
         endless._epoch_size = len(self) if epoch_size is None else arguments.whole("epoch_size", epoch_size, 1)
         endless.engine_traits = replace(self.engine_traits, endless=True, refit_length=None)

@@ -86,7 +86,13 @@ class Dataset(IterableDataset[Any], ABC):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Without this, each full pass is followed by the next epoch."""
+        """Choose the epoch of the next direct pass. Without this, each full pass is followed by the next epoch.
+
+        It is for iterating the dataset itself or in a plain `DataLoader`. A `Loader` has its own `set_epoch`.
+
+        Args:
+            epoch: Its number, counted from 0.
+        """
         # Accelerate calls this at the start of each pass, which is our only chance to object before samples are lost.
         self._split_by_trainer = accelerate.is_being_split(self)
         if self.world_size > 1 and self.shard_strategy == "scatter" and self._split_by_trainer:
@@ -98,11 +104,18 @@ class Dataset(IterableDataset[Any], ABC):
 
     @property
     def stats(self) -> Stats:
-        """The lines that were filtered, and what the latest direct pass on this rank skipped."""
+        """The lines that were filtered, and what the latest direct pass on this rank skipped.
+
+        It has the fields of `Loader.stats`, but `skipped` names only the first 200 samples, and `waited` is 0.
+        """
         return self._progress.stats(self._sources().filtered())
 
     def collate_fn(self, batch: Sequence[Any]) -> Any:
-        """Make a batch of samples, for a plain `DataLoader`."""
+        """Make the batch that a `Loader` would make of these samples. Give it to a plain `DataLoader`.
+
+        Args:
+            batch: A list of this dataset's samples.
+        """
         try:
             return self._collate_fn(batch)
         except StopIteration as error:

@@ -26,9 +26,38 @@ def watch(
     rank: int | None = None,
     world_size: int | None = None,
 ) -> Iterator[tuple[str, ...]]:
-    """Yield tuples of finished shards, oldest first. Asking for the next says that this rank is done with the last.
+    """Follow a folder into which another program is writing shards.
 
-    The arguments are described in docs/storage.md.
+    Every rank gets the same tuples of finished shards, oldest first. A shard is finished once it reads to its end, and
+    one that is written anew counts as new. Asking for the next tuple says that this rank is done with the last.
+
+    Args:
+        folder: A local or mounted folder.
+        min_shards: Wait for so many shards. At the time-out, fewer are given.
+        max_shards: The most shards in one tuple.
+        used: What becomes of a shard after its use. With `"keep"` it stays and is not given again. `"recycle"` fills
+            each tuple up with the least recently used shards. `"delete"` removes it once every rank is done with it.
+        timeout: The seconds to wait for a shard, or for the other ranks.
+        on_timeout: `"raise"`, or `"stop"` to end the loop when no shard comes.
+        poll: The seconds between two looks at the folder.
+        state_dir: Where the first rank publishes each tuple, by default `.tarred_watch` in the folder. All ranks must
+            see it. A restarted run goes on with the tuple that was unfinished, and another `state_dir` starts afresh.
+        rank: This process's rank. By default it is that of torch.distributed or the launcher.
+        world_size: The number of processes that read the shards, whatever their parallel groups. It has the same
+            default.
+
+    Returns:
+        An iterator of tuples of paths.
+
+    Raises:
+        ShardError: The time ran out. This error is also a `TimeoutError`.
+
+    Example:
+        ```python
+        for shards in td.watch("incoming", min_shards=8, on_timeout="stop"):
+            for batch in td.Loader(td.TokenDataset(shards, 2048), batch_size=8):
+                ...
+        ```
     """
     least = arguments.whole("min_shards", min_shards, 1)
     most = None if max_shards is None else arguments.whole("max_shards", max_shards, least)

@@ -28,15 +28,40 @@ _MANY_REPEATS = 10
 
 
 class Mix(Dataset):
-    """Each epoch takes a fixed number of samples from each dataset, going on where the epoch before stopped.
+    """Several datasets as one, in chosen proportions.
 
-    `datasets` is a list, or a dict by name. Give at most one of `weights`, `schedule`, `temperature` (shares follow
-    size ** (1 / temperature)) and `round_robin`; with none, shares follow size. `by` says whether shares and sizes are
-    in "samples", "hours" or "tokens". `schedule` maps the amount consumed, in that unit, to the weights from there on.
-    A source that has been read `max_repeats` times over passes its share to the others. `epoch_size` counts samples
-    over all ranks, and `shares` has each dataset's samples in the first epoch.
+    Each epoch takes a fixed number of samples from each dataset, and goes on where the epoch before stopped. At the end
+    of any epoch, any two samples of a dataset have therefore been used equally often, to within one.
 
+    Give at most one of `weights`, `temperature`, `round_robin` and `schedule`. With none, shares follow size. The
+    datasets must agree in their ranks, `shard_strategy` and kind of batch. Each keeps its own augmentor, transform and
+    `on_error`, and the Mix shuffles if any of them does.
+
+    Args:
+        datasets: A list of datasets or other mixes, or a dict of them by name. With names, the weights and the sources
+            may change when a run is resumed.
+        weights: The relative shares, as a list or by name.
+        temperature: Makes shares follow `size ** (1 / temperature)`, so values above 1 favour small datasets. At 2,
+            datasets of 900 and 100 samples are mixed 3 to 1.
+        round_robin: Give the datasets equal shares, and take their samples in turn unless bucketing reorders them.
+        by: The unit of shares and sizes: `"samples"`, `"hours"` or `"tokens"`. Hours and tokens are turned into counts
+            of samples by each dataset's mean.
+        schedule: Weights that change as the run goes on. It maps an amount that all ranks together have consumed, in
+            the unit of `by`, to the weights from there on. It starts at 0, and needs a `Loader`.
+        max_repeats: How many times over a dataset may be read in the whole run, as one number or as some by name. After
+            that, the others share its weight. It needs a `Loader`.
+        epoch_size: The samples of an epoch, over all ranks. By default it is the sum of the datasets' lengths. A run by
+            `steps` has no use for it.
+        seed: The seed of the order. By default it is the first dataset's.
+
+    Attributes:
+        shares (list[int]): The number of samples that each dataset gives in the first epoch.
+
+    Example:
+        ```python
         mix = td.Mix({"web": web, "code": code}, by="tokens", schedule={0: [7, 3], 900e9: [3, 7]})
+        loader = td.Loader(mix, batch_size=8, steps=500_000)
+        ```
     """
 
     def __init__(
@@ -86,7 +111,15 @@ class Mix(Dataset):
         return self._size
 
     def get(self, key: str) -> Any:
-        """The sample with this key, which starts with its source's name and a slash."""
+        """Read one sample by its key.
+
+        Args:
+            key: The source's name or its place in the list, a slash, and the key there, such as `"clean/utt7"` or
+                `"0/utt7"`.
+
+        Raises:
+            KeyError: No sample has that key.
+        """
         sources, (name, lap) = self._sources(), self._split_key(str(key))
         if (draw := sources.find(name)) is None:
             names = ", ".join(f"{source.name}/" for source in sources.sources[:20])

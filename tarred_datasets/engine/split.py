@@ -18,9 +18,22 @@ D = TypeVar("D", bound=CatalogDataset)
 
 
 def random_split(dataset: D, lengths: Iterable[float], seed: int = 0, by: str | None = None) -> list[D]:
-    """Split into parts of the given lengths or fractions. The result is the same on every rank and machine.
+    """Split a dataset at random into parts that share no sample. They are the same on every rank and machine.
 
-    With `by`, lines that agree in that manifest key stay together, so the lengths are met as nearly as that allows.
+    Args:
+        dataset: A single dataset. Split before mixing.
+        lengths: The size of each part, as counts that sum to the dataset's length or as fractions that sum to 1.
+        seed: Another seed gives other parts.
+        by: A key of the manifest, such as `"speaker"`. Lines that agree in it stay in one part, and the lengths are met
+            as nearly as that allows.
+
+    Returns:
+        A dataset of the same class for each of `lengths`. No data is copied.
+
+    Example:
+        ```python
+        train, valid = td.random_split(dataset, [0.75, 0.25], by="speaker")
+        ```
     """
     if not isinstance(dataset, CatalogDataset):
         raise ValueError(f"dataset must be a single dataset (split before mixing), got {type(dataset).__name__}")

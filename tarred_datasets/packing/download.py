@@ -41,9 +41,30 @@ def download(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> list[str]:
-    """Fetch URLs into the folder `out`, and return their paths. Finished files are kept, and partial ones resumed.
+    """Fetch many URLs into a folder at once.
 
-    Sizes are checked. `checksums` maps names to hex digests, or is a file or URL as `sha256sum` writes it.
+    Sizes are checked, and no file is overwritten. Running it again keeps the finished files and resumes the partial
+    ones. Several processes may run it at the same time.
+
+    Args:
+        sources: A URL or a pattern of URLs, or a list of them.
+        out: The local folder. Files keep any folders that are needed to tell their URLs apart.
+        checksums: A dict from names to hex digests, or a file or URL as `sha256sum` or `md5sum` writes it. It must then
+            list every file.
+        workers: The number of files to fetch at a time.
+        storage_options: The settings for servers, as for `td.TarredDataset`.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The paths of the files, in the order of their URLs.
+
+    Raises:
+        ShardError: Some downloads failed. It lists them, and is raised once all the others are done.
+
+    Example:
+        ```python
+        paths = td.download("https://example.org/set/audio_{0..511}.tar", "data/set", checksums="SHA256SUMS")
+        ```
     """
     storage, folder = Storage(storage_options=storage_options), Path(out).expanduser().absolute()
     locations = list(dict.fromkeys(storage.locations(sources, _ANY)))

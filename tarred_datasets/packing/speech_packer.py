@@ -91,7 +91,72 @@ def pack(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Packed:
-    """Pack the clips of `source` into tars in the folder `out`. The arguments are described in docs/packing.md."""
+    """Pack speech into tars with a manifest, in NeMo's layout.
+
+    Only a line's `_skipme`, the limits on duration and `skip_bad` leave clips out, and each is counted. The same input
+    and seed give the same bytes, with any workers or parts and the same codec libraries. After a kill, the same call
+    carries on. On a finished dataset it does nothing, and a folder that holds another dataset is refused.
+
+    Args:
+        source: What to pack. Paths may name manifests, CSV or TSV tables, a Kaldi, LibriSpeech or LJSpeech folder,
+            tars, Lhotse's cuts or Parquet. It may also be a `Catalog`, or any iterable or dataset of dicts whose
+            `audio` is a path, a file's bytes, or an array with a `sample_rate` beside it.
+        out: The folder to write, local or in an object store.
+        num_shards: The number of tars, which then differ by at most one line.
+        shard_size: In place of `num_shards`, the most in each tar: a size such as `"1GB"`, or a bare count of clips.
+            The default is 500 MB. A size is an estimate when clips are converted.
+        manifest: For a source of tars, their manifest if it does not lie beside them.
+        columns: For a source of tuples, the name of each field.
+        rename: New names for columns, such as `{"words": "text"}`.
+        drop: The columns to leave out.
+        keep_paths: The columns whose paths stay text. Otherwise, a column that names further audio files has those
+            packed too.
+        data_root: The first folder in which relative paths are looked for.
+        run_commands: Run the shell commands in a Kaldi `wav.scp`. Without it, a folder that has any is refused.
+        min_duration: Leave out clips that are shorter than so many seconds.
+        max_duration: Leave out clips that are longer. As in NeMo's converter, so is a clip of exactly this length,
+            unless there are buckets.
+        skip_bad: Decode all audio first, leave out and list the lines that a Loader would raise for, and shorten
+            durations that run past the end of their file.
+        shuffle: Shuffle the lines before sharding them, in NeMo's order for the seed.
+        shuffle_seed: The seed of that order, 0 by default.
+        sort_in_shards: Put the shortest clips first within each shard.
+        sort_by_duration: Put the shortest clips first over all shards.
+        keep_files_together: Put all segments of a file into one shard.
+        buckets_num: Above 1, write so many whole datasets, `bucket1` and so on, over equal ranges of duration.
+        dynamic_buckets_num: The number of Lhotse's buckets to note in the metadata.
+        force_codec: Convert the clips that are not yet in this format, such as `"flac"`. Lossless output has 16 bits,
+            or 24 from a deeper source.
+        sample_rate: Resample the clips that have another rate.
+        mono: Mix the clips that have several channels down to one.
+        slice_with_offset: Store each segment as a file of its own. Its `offset` becomes `source_audio_offset`.
+        append_to: A packed folder, or one of its manifests, to add to. The new shards have its size and settings, and a
+            new version of the manifest lists the old and new lines together.
+        metadata_path: The metadata of the dataset to add to, if it does not lie beside its manifest.
+        shard_manifests: Whether to write a manifest for each shard too, in `sharded_manifests`.
+        only_manifests: Write no tars.
+        write_metadata: Write only `default_metadata.yaml`, with these settings.
+        dry_run: Check and count the source, but write nothing.
+        workers: The number of processes, each of which writes whole shards. By default there is one for each core.
+        ray: The address of a Ray cluster to run on, with the `ray` extra. Its nodes must all have this package, and see
+            the input and the output.
+        part: `"I/N"`, for job arrays: write every Nth shard. Parts may count from 0 or from 1, and the last to end
+            writes the manifest.
+        storage_options: The settings for servers, as for `td.TarredDataset`.
+        progress: Whether to show progress bars.
+
+    Returns:
+        What was packed. `shards` and `manifest` are a dataset's first two arguments, and with buckets `manifest` is a
+            list. `samples` and `hours` count the kept clips of this source, and `filtered` the others by reason.
+            `finished` is False after a dry run, or while parts are missing. `further_clips` lists the columns whose
+            audio was packed beside the main clips.
+
+    Example:
+        ```python
+        packed = td.pack("train.json", "data/train", num_shards=4, shuffle=True, force_codec="flac")
+        dataset = td.AudioDataset(packed.shards, packed.manifest, sample_rate=16000)
+        ```
+    """
     storage = Storage(storage_options=storage_options)
     folder, share, pool = Folder(out, storage), arguments.share(part), Executor(workers, progress, ray)
     if arguments.whole("buckets_num", buckets_num, 1) > 1 and append_to is not None:

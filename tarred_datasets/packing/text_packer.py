@@ -84,9 +84,54 @@ def pack_translation(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> PackedText:
-    """Tokenize entry n of `src` with entry n of `tgt`, and write every kept pair to the folder `out`.
+    """Tokenize sentence pairs once, and store them in tars for `TranslationDataset`.
 
-    The arguments are described in docs/text-packing.md.
+    Entry n of `src` is paired with entry n of `tgt`, and the pairs keep their order. Those with an empty side are left
+    out and counted. As with `pack_text`, the same call carries on after a kill.
+
+    Args:
+        src: The sources, in any form that `pack_text` takes.
+        tgt: The targets, of which there must be equally many. For pairs in one file or iterable, give the same as
+            `src`.
+        out: The folder to write, local or in an object store.
+        tokenizer: The tokenizer of both sides, as for `pack_text`.
+        tgt_tokenizer: Another tokenizer for the targets.
+        train_vocab_size: In place of `tokenizer`, train a SentencePiece BPE model of this size on both sides. It is
+            saved as `tokenizer.model` in the output.
+        special_tokens: What goes around each text, as for `pack_text`. By default, the tokenizers must have an EOS
+            token.
+        src_lang: The source's language code, for a multilingual tokenizer such as NLLB's.
+        tgt_lang: The target's language code.
+        src_prefix: Text to put before each source, as T5 needs.
+        src_field: The key or column of the source. By default it is `src`, or column 0.
+        tgt_field: The key or column of the target. By default it is `tgt`, or column 0, or column 1 if both sides are
+            one file.
+        id_field: The key or column of an ID to store with each pair.
+        clean: Leave out pairs with a side of over 512 tokens.
+        max_tokens: Leave out pairs with a side of over so many tokens.
+        max_ratio: Leave out pairs in which one side has more than so many times the tokens of the other.
+        keep_all: Keep every pair, even an empty one, so that pair n is line n of the references. Use it for evaluation
+            sets.
+        shard_tokens: About how many tokens go into each tar.
+        nemo_layout: Write NeMo 1's pickled batches, for `TarredTranslationDataset`. It needs a local folder, starts
+            again after a kill, and cannot go with `id_field`, `keep_all`, `append`, `ray` or `part`.
+        tokens_in_batch: In NeMo's layout, the tokens of each batch.
+        num_batches_per_tarfile: In NeMo's layout, the batches of each tar.
+        append: Add tars to the pack in `out`. The tokenizers and their settings must be the pack's.
+        workers: The number of processes that check the input, and of SentencePiece's threads.
+        ray: The address of a Ray cluster to run on, as for `pack_text`.
+        part: `"I/N"`, for job arrays, as for `pack_text`.
+        storage_options: The settings for servers, as for `td.TarredDataset`.
+        progress: Whether to show progress bars.
+
+    Returns:
+        What was packed, as from `pack_text`. `tokenizers` has the source's and the target's.
+
+    Example:
+        ```python
+        td.pack_translation("train.en", "train.fr", "data/en-fr", train_vocab_size=200, clean=True)
+        loader = td.Loader(td.TranslationDataset("data/en-fr"), batch_tokens=8000)
+        ```
     """
     if keep_all:
         _refuse("keep_all", clean=clean, max_tokens=max_tokens, max_ratio=max_ratio, nemo_layout=nemo_layout)
@@ -146,9 +191,59 @@ def pack_text(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> PackedText:
-    """Write each text, conversation or list of token IDs as a document to the folder `out`.
+    """Tokenize texts or conversations once, and store them in tars for `TokenDataset`.
 
-    `files` may also be an iterable or a dataset. The arguments are described in docs/text-packing.md.
+    Documents keep their order, and empty ones are left out and counted. All input is checked before any tar is written.
+    After a kill the same call carries on, and any workers or parts give the same bytes.
+
+    Args:
+        files: Paths or patterns of plain text, TSV, JSON Lines or Parquet, local or remote. It may also be any iterable
+            or dataset. An entry is a text, a list of chat messages, or a list of token IDs, which is stored as it is. A
+            list of strings may be taken for paths, so give texts as `{"text": ...}`.
+        out: The folder to write, local or in an object store.
+        tokenizer: A SentencePiece `.model` file, a tokenizer of transformers, or any object with `text_to_ids`. With
+            the `hf` extra it may be a model's name, a folder, a `tokenizer.json` or a `vocab.txt`. Token IDs need none.
+        train_vocab_size: In place of `tokenizer`, train a SentencePiece BPE model of this size on up to two million
+            lines. It is saved as `tokenizer.model` in the output.
+        special_tokens: What goes around each text: `"own"` for what the tokenizer adds, `"eos"` or `"none"`. By default
+            it is the tokenizer's own tokens if it ends a text with any, and otherwise BOS and EOS, as far as it has
+            them.
+        field: A JSON key or Parquet column (dotted if nested), a TSV column counted from 0, or a name in a TSV header.
+            By default it is the first there is of `text`, `messages`, `conversations` and `input_ids`. Without a
+            tokenizer, `input_ids` and `tokens` come first. In TSV it is column 0.
+        id_field: The key or column of an ID to store with each document, which a Loader's plan then shows.
+        documents: What a document of plain text is: a `"line"`, a `"paragraph"` between blank lines, or a whole
+            `"file"`.
+        clean: Leave out documents of over 512 tokens.
+        max_tokens: Leave out documents of over so many tokens.
+        shard_tokens: About how many tokens go into each tar.
+        nemo_layout: Write NeMo 1's form: chunks for `TarredL2RLanguageModelingDataset`, or with `tokens_in_batch`,
+            batches for `TarredSentenceDataset`. It needs a local folder, starts again after a kill, holds no
+            conversations, and cannot go with `id_field`, `append`, `ray` or `part`.
+        chunk_size: In NeMo's layout, the tokens of each chunk.
+        num_shards: In NeMo's layout, the number of tars that the chunks go into.
+        tokens_in_batch: In NeMo's layout, write batches of so many tokens and not chunks.
+        num_batches_per_tarfile: In NeMo's layout, the batches of each tar.
+        append: Add tars to the pack in `out`. The tokenizer, its chat template and its settings must be the pack's.
+        workers: The number of processes that check the input, and of SentencePiece's threads. Hugging Face's tokenizers
+            choose their own.
+        ray: The address of a Ray cluster to run on, with the `ray` extra. Its nodes must all have this package, and see
+            the input and the output.
+        part: `"I/N"`, for job arrays: write every Nth tar. Parts may count from 0 or from 1, and the last to end writes
+            the metadata.
+        storage_options: The settings for servers, as for `td.TarredDataset`.
+        progress: Whether to show progress bars.
+
+    Returns:
+        What was packed. `shards`, `metadata` and `tokenizers` are the first arguments of NeMo's classes. `samples`
+            counts the kept entries of this source, and `filtered` the others by reason. `finished` is False while parts
+            are missing.
+
+    Example:
+        ```python
+        td.pack_text("corpus/*.jsonl.zst", "data/lm", tokenizer="openai-community/gpt2", id_field="id")
+        dataset = td.TokenDataset("data/lm", 1024, packing="documents")
+        ```
     """
     unit = arguments.one_of("documents", documents, ("line", "paragraph", "file"))
     adds_tokens = special_tokens not in (None, "none")

@@ -17,10 +17,21 @@ except ImportError as error:
 
 
 class ResumeCallback(Callback):
-    """Makes a resumed run train on exactly the rest of its epoch, on any number of devices.
+    """Makes a resumed Lightning run train on exactly the rest of its epoch, on any number of devices.
 
     Lightning ends a resumed epoch by its own count of batches, which is wrong once the Loader's length has changed, and
     it does not always restore the Loader's state. This keeps that state itself, and sets the count from it.
+
+    It needs the `lightning` extra, and one `Loader` to train on. Lightning calls its methods, so you need not.
+
+    Args:
+        strict: With False, a checkpoint of other data goes on with the next epoch and is not refused.
+
+    Example:
+        ```python
+        trainer = lightning.Trainer(max_epochs=10, callbacks=[td.ResumeCallback()])
+        trainer.fit(model, td.Loader(dataset, batch_size=16, shuffle=True), ckpt_path="last")
+        ```
     """
 
     def __init__(self, strict: bool = True) -> None:
@@ -30,16 +41,30 @@ class ResumeCallback(Callback):
 
     @property
     def state_key(self) -> str:
+        """The name under which a checkpoint holds the Loader's state."""
         return "tarred_datasets.ResumeCallback"  # Also for subclasses, so that any of them resumes any checkpoint.
 
     def state_dict(self) -> dict[str, Any]:
+        """The training Loader's state, for a checkpoint. It is empty before any is loaded or training has begun."""
         return self._restored or (self._loader.state_dict() if self._loader is not None else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep a state until training starts.
+
+        Args:
+            state_dict: The Loader's state, from a checkpoint.
+        """
         self._restored = state_dict
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Stopped by max_steps or should_stop, Lightning counts the unfinished epoch as done.
+        """Note in the checkpoint that the epoch is unfinished, if training stopped within it.
+
+        Args:
+            trainer: The trainer that is saving.
+            pl_module: Not used.
+            checkpoint: The checkpoint, which is changed in place.
+        """
         loader = self._loader
         if loader is None or loader.epoch >= trainer.current_epoch or not State.from_dict(loader.state_dict()).is_begun:
             return
@@ -50,10 +75,23 @@ class ResumeCallback(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Lightning's own copy would be loaded strictly. It serves only for a checkpoint without this callback.
+        """Take over Lightning's own copy of the Loader's state.
+
+        Args:
+            trainer: Not used.
+            pl_module: Not used.
+            checkpoint: The checkpoint, from which that copy is removed.
+        """
         states = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).pop("combined_loader", None)
         self._restored = states[0] if states else None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Find the training Loader, and load any restored state into it.
+
+        Args:
+            trainer: The trainer, which must train on one `Loader`.
+            pl_module: Not used.
+        """
         loader = trainer.train_dataloader
         if not isinstance(loader, Loader):
             raise ConfigError(f"ResumeCallback needs one td.Loader to train on, got {type(loader).__name__}.")
@@ -69,6 +107,12 @@ class ResumeCallback(Callback):
             self._restored = loader.state_dict()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """In the first epoch after a resume, set Lightning's count of batches from the Loader's place.
+
+        Args:
+            trainer: The trainer whose count is set.
+            pl_module: Not used.
+        """
         if not self._restored or self._loader is None:
             return
         state, self._restored = self._restored, None
@@ -95,10 +139,21 @@ def _count_batches_again(trainer: Any, length: int) -> None:
 
 
 class DataModule(LightningDataModule):
-    """The Loaders of a config's `train_ds`, `validation_ds` and `test_ds`. It adds a `ResumeCallback` to the trainer.
+    """A Lightning data module with the Loaders of a config's `train_ds`, `validation_ds` and `test_ds`.
 
-    The arguments are those of `from_config`. They hold for all three sections, so `transform` changes the validation
-    and test samples too.
+    It adds a `ResumeCallback` to the trainer, and needs the `lightning` extra. Its arguments hold for all three
+    sections, so `transform` changes the validation and test samples too.
+
+    Args:
+        config: A config in any form that `from_config` takes.
+        transform: `transform(sample, context)` is given to every dataset.
+        collate_fn: `collate_fn(samples)` is given to every Loader.
+        **options: The other keyword arguments of `from_config`, such as `tokenizer` and `overrides`.
+
+    Example:
+        ```python
+        trainer.fit(model, datamodule=td.DataModule("asr.yaml", overrides=["train_ds.batch_duration=30"]))
+        ```
     """
 
     def __init__(
@@ -115,16 +170,24 @@ class DataModule(LightningDataModule):
         self._loaders: dict[str, Any] = {}
 
     def setup(self, stage: str) -> None:
+        """Add a `ResumeCallback` to the trainer, unless it has one. Lightning calls this.
+
+        Args:
+            stage: Lightning's stage. Only `"fit"` has an effect.
+        """
         if stage == "fit" and self.trainer is not None:
             add_callback(self.trainer, ResumeCallback())
 
     def train_dataloader(self) -> Any:
+        """The Loader of `train_ds`, which is built once."""
         return self._loader("train_ds")
 
     def val_dataloader(self) -> Any:
+        """The Loader of `validation_ds`, or a dict of several by name. Without that section, an empty list."""
         return self._loader("validation_ds")
 
     def test_dataloader(self) -> Any:
+        """The Loader of `test_ds`, or a dict of several by name. Without that section, an empty list."""
         return self._loader("test_ds")
 
     def _loader(self, section: str) -> Any:

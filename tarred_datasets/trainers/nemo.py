@@ -20,10 +20,25 @@ def attach_to_nemo(
     transform: Callable[[Any, Context], Any] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
 ) -> None:
-    """Give a NeMo model our loaders for the sections of its config, before `trainer.fit(model)`.
+    """Give a NeMo model our Loaders for its config's `train_ds`, `validation_ds` and `test_ds`.
 
-    It also makes the run resumable mid-epoch, and gives the learning-rate schedule the true number of steps.
-    `transform` and `collate_fn` are those of `from_config`, and hold for validation and testing too.
+    Call it before `trainer.fit(model)`. It also makes the run resumable in mid-epoch, and gives the learning-rate
+    schedule the true number of steps.
+
+    Args:
+        model: A NeMo model that has its trainer. It is changed in place.
+        transform: `transform(sample, context)` is given to every dataset, also those of validation and testing.
+        collate_fn: `collate_fn(samples)` is given to every Loader, in place of the built-in collation.
+
+    Raises:
+        ConfigError: The model has no trainer, or `from_config` refuses a section.
+
+    Example:
+        ```python
+        model = EncDecCTCModelBPE(cfg=cfg.model, trainer=trainer)
+        td.attach_to_nemo(model)
+        trainer.fit(model)
+        ```
     """
     if (trainer := model._trainer) is None:
         raise ConfigError("The model has no trainer. Build it with trainer=, or call model.set_trainer first.")

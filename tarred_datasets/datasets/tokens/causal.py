@@ -35,21 +35,41 @@ _COSTS = (Cost.TOKENS, Cost.LENGTH)
 
 
 class TokenDataset(TarredDataset):
-    """A sample is a dict of `input_ids`, `position_ids` and `labels`, each of `length` tokens. A batch is one too.
+    """Token files as rows of one length, for a causal language model of transformers.
 
-    `data` is a folder or patterns of token files, which are read where they lie. Labels are as transformers takes
-    them: not shifted, and -100 on padding, on masked turns and on the first token of each packed document.
+    A sample is a dict of `input_ids`, `position_ids` and `labels`, each with `length` values in int64, and a batch has
+    the same keys. The labels are not shifted, since the model does that. They are -100 on padding, on the masked turns
+    of a chat, and under `packing="documents"` on each document's first token.
 
-    With `packing="concat"`, rows run across documents. With "documents", whole documents are fitted into rows, and
-    positions restart in each; one that is longer than a row is cut, or with `overlong="drop"` left out and counted.
-    Either way an epoch has each token once, in rows that differ by epoch and seed. It shuffles by default.
+    An epoch has each token in just one row. It shuffles by default, and the rows then differ by epoch and seed. For
+    evaluation, give the Loader `shuffle=False`.
 
-    `field` is the key of the tokens in a pickled dict, `dtype` the type of raw files, and `eos_id` what ends a document
-    where nothing else says. `cu_seqlens` adds the keys that flash attention takes to each batch.
+    Args:
+        data: A folder, patterns or a list of token files, or a folder that `pack_text` wrote. Pickles, `.pt`, JSON,
+            `.npy`, raw integers and Megatron's files are read where they lie: loose or in tars, local or remote.
+        length: The number of tokens in every row.
+        packing: With `"concat"`, rows run across documents, and tokens attend to the earlier documents of their row.
+            With `"documents"`, whole documents are fitted into rows, and positions restart in each.
+        field: The key of the tokens in a dict, or their field in a WebDataset sample. By default it is `input_ids`, or
+            else `tokens`.
+        dtype: The type of raw files, which have no header to tell it, such as `"uint16"`.
+        eos_id: The token that ends a document, in files that are one long vector.
+        pad_id: The token that fills a row up. It may also be a real token, since padding is never told by its ID.
+        overlong: What to do under `packing="documents"` with a document that is longer than a row: `"cut"` it into
+            several rows, or `"drop"` it and count it in `stats.filtered["overlong_documents"]`.
+        cu_seqlens: Add `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k` to each batch, for flash
+            attention. They count through the flattened batch, in which padding is a sequence of its own.
+        trust_pickle: Use Python's own unpickler, which can run any code. The default one runs none, and reads lists,
+            dicts, arrays and tensors.
+        shuffle_n: With 0, the dataset does not shuffle.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`.
 
+    Example:
+        ```python
         web = td.TokenDataset("tokens/shard_{0..99}.tar", 4096, packing="documents")
         for batch in td.Loader(web, batch_size=8):
             loss = model(**batch, use_cache=False).loss
+        ```
     """
 
     rows: TokenRows
@@ -90,6 +110,7 @@ class TokenDataset(TarredDataset):
 
     @property
     def length(self) -> int:
+        """The number of tokens in every row."""
         return self.rows.packing.length
 
     def cost(self, name: str) -> Floats:

@@ -24,14 +24,29 @@ IGNORED = -100
 
 
 class TarredDocumentDataset(TextDataset):
-    """An item is (IDs, a float32 mask, labels, position IDs, document IDs), each [L], from `tarred pack-text`'s output.
+    """Whole documents of a `pack_text` folder, fitted into rows, as tuples for a model of your own.
 
-    A label is the next token of the same document, or -100 on its last token and on padding. Positions start at 0 in
-    each document, and documents count from 0 in each row; padding is document -1. Only a document that is longer than
-    a row is cut.
+    An item is (IDs, a float32 mask, labels, position IDs, document IDs), each of `max_seq_length` values. A label is
+    the next token of the same document, or -100 on its last token and on padding. Positions start at 0 in each
+    document. Documents count from 0 in each row, and padding is document -1. The rows are the same in every epoch, and
+    only a document that is longer than a row is cut.
 
-    In transformers, `model(ids, labels=labels)` shifts these labels a second time, and the mask, as `attention_mask`,
-    lets each document attend to the earlier ones of its row. `TokenDataset` gives what such a model takes.
+    For transformers, use `TokenDataset`. There, `model(ids, labels=labels)` would shift these labels a second time, and
+    this mask would let each document attend to the earlier ones of its row.
+
+    Args:
+        text_tar_filepaths: The tars, or None for those that the metadata lists.
+        metadata_path: The pack's `metadata.json`.
+        tokenizer: The tokenizer that the text was packed with, or None. Any other is refused.
+        max_seq_length: The number of tokens in every row.
+        shuffle_n: With 0, the dataset does not shuffle.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`.
+
+    Example:
+        ```python
+        dataset = td.TarredDocumentDataset(None, "data/lm/metadata.json", max_seq_length=64)
+        ids, mask, labels, positions, documents = next(iter(td.Loader(dataset, batch_size=4)))
+        ```
     """
 
     def __init__(

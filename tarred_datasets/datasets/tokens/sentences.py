@@ -100,10 +100,34 @@ def pair_tokens(source: Array, target: Array) -> Floats:
 
 
 class TarredTranslationDataset(_Sentences):
-    """An item is (source, its mask, target without its last token, its mask, target without its first token).
+    """NeMo's dataset of sentence pairs, from NeMo 1's shards or from those of `pack_translation`.
 
-    The last of these are the labels, already shifted. They are padded with the target tokenizer's `pad_id`, not -100,
-    so a model of transformers counts the padding in its loss. `TranslationDataset` gives what such a model takes.
+    An item is (source, its mask, target without its last token, its mask, target without its first token). In NeMo's
+    layout it is a whole batch, so the Loader needs no cap. In ours it is one pair, and `batch_tokens` bounds both
+    padded sides together by counting twice the longer one.
+
+    The last field is the labels, already shifted. They are padded with the target tokenizer's `pad_id`, not -100, so a
+    model of transformers would count the padding in its loss. `TranslationDataset` gives what such a model takes.
+
+    Args:
+        text_tar_filepaths: The tars, or None for those that the metadata lists.
+        metadata_path: The metadata file that was written with the tars.
+        encoder_tokenizer: The source's tokenizer, of which only `pad_id` is needed. Our layout takes the one that it
+            was packed with, or None.
+        decoder_tokenizer: The same for the target.
+        shuffle_n: With 0, the dataset does not shuffle.
+        reverse_lang_direction: Swap the source and the target. The two tokenizers are those of the sides after the
+            swap.
+        prepend_id: A token to put before each source, after any swap. As in NeMo, 0 counts as none.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`. There is
+            also `trust_pickle=True`, which reads NeMo's pickles with Python's own unpickler. That can run any code.
+
+    Example:
+        ```python
+        packed = td.pack_translation("train.en", "train.fr", "data/en-fr", train_vocab_size=200)
+        dataset = td.TarredTranslationDataset(packed.shards, packed.metadata, *packed.tokenizers)
+        src, src_mask, tgt, tgt_mask, labels = next(iter(td.Loader(dataset, batch_tokens=400)))
+        ```
     """
 
     _sides = ("src", "tgt")
@@ -165,9 +189,25 @@ class TarredTranslationDataset(_Sentences):
 
 
 class TarredSentenceDataset(_Sentences):
-    """An item is (token IDs, their mask).
+    """NeMo's dataset of sentences, from NeMo 1's shards or from those of `pack_text`.
 
-    The IDs are padded with `pad_id`. To use them as labels in transformers, put -100 where the mask is 0.
+    An item is (token IDs, their mask). In NeMo's layout it is a whole batch, so the Loader needs no cap. In ours it is
+    one document. The IDs are padded with `pad_id`. To use them as labels in transformers, put -100 where the mask is 0.
+
+    Args:
+        text_tar_filepaths: The tars, or None for those that the metadata lists.
+        metadata_path: The metadata file that was written with the tars.
+        tokenizer: The tokenizer, of which only `pad_id` is needed. Our layout takes the one that it was packed with, or
+            None.
+        shuffle_n: With 0, the dataset does not shuffle.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`. There is
+            also `trust_pickle=True`, which reads NeMo's pickles with Python's own unpickler. That can run any code.
+
+    Example:
+        ```python
+        dataset = td.TarredSentenceDataset(None, "data/lm/metadata.json", None)
+        ids, mask = next(iter(td.Loader(dataset, batch_tokens=400)))
+        ```
     """
 
     _sides = ("src",)

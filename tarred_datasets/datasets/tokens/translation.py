@@ -24,16 +24,24 @@ _PADDED_COSTS = ("source", "target")
 
 
 class TranslationDataset(SequenceDataset):
-    """A sample is a dict of `input_ids`, `attention_mask` and `labels`. A batch is one too, padded on the right.
+    """Packed sentence pairs, for an encoder-decoder model of transformers.
 
-    `data` is a folder that `pack_translation` wrote, or its `metadata.json`. Labels are the whole target, not shifted,
-    and -100 on padding. It shuffles by default.
+    A sample is a dict of `input_ids`, `attention_mask` and `labels` in int64. A batch has the same keys, and is padded
+    on the right. The labels are the whole target, not shifted, and -100 on padding. `batch_tokens` bounds both padded
+    sides together by counting twice the longer one. It needs no tokenizer, and shuffles by default.
 
-    `with_index` adds `index`, the pair's place in the files that were packed, from 0. It puts translations back in
-    order, and needs a pack that has kept every pair.
+    Args:
+        data: A folder that `pack_translation` wrote, or its `metadata.json`. It may be local or remote.
+        with_index: Add `index`, the pair's place in the files that were packed, counted from 0. Use it to put
+            translations back in order. It needs a pack that has kept every pair, and `on_error="raise"`.
+        shuffle_n: With 0, the dataset does not shuffle.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`.
 
+    Example:
+        ```python
         for batch in td.Loader(td.TranslationDataset("data/en-fr"), batch_tokens=8000):
             loss = model(**batch).loss
+        ```
     """
 
     _sides = ("src", "tgt")

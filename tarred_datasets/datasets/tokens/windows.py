@@ -32,13 +32,34 @@ from tarred_datasets.storage.patterns import PathLike, Paths
 
 
 class TarredL2RLanguageModelingDataset(TextDataset):
-    """An item is (IDs [L], a float32 mask, labels [L] one token ahead). An epoch has every window of every chunk.
+    """NeMo's dataset of windows of tokens, from NeMo 1's shards or from those of `pack_text`.
 
-    Direct iteration never ends, as in NeMo. In our own format each chunk's tail is a last, padded window, whose
-    labels are `pad_id` where the mask is 0.
+    An item is (IDs, a float32 mask, labels one token ahead), each of `max_seq_length` values. A Loader's epoch has
+    every window of every chunk once. Direct iteration never ends, as in NeMo.
 
-    The labels are already shifted, so `model(ids, labels=labels)` in transformers shifts them twice. `TokenDataset`
-    gives what such a model takes.
+    In NeMo's layout, a chunk's tail is not used, and chunks that are too short for a window are counted in
+    `stats.filtered`. In ours, the tail is a last, padded window, whose labels are `pad_id` where the mask is 0.
+
+    The labels are already shifted, so `model(ids, labels=labels)` in transformers would shift them twice.
+    `TokenDataset` gives what such a model takes.
+
+    Args:
+        text_tar_filepaths: The tars, or None for those that the metadata lists.
+        metadata_path: The metadata file that was written with the tars.
+        tokenizer: The tokenizer, of which only `pad_id` is needed. Our layout takes the one that it was packed with, or
+            None.
+        max_seq_length: The number of tokens in a window.
+        batch_step: The tokens from the start of one window to that of the next. By default it is `max_seq_length`, so
+            that windows do not overlap.
+        shuffle_n: With 0, the dataset does not shuffle.
+        **options: These, `shard_strategy`, `global_rank` and `world_size` are described on `td.TarredDataset`. There is
+            also `trust_pickle=True`, which reads NeMo's pickles with Python's own unpickler. That can run any code.
+
+    Example:
+        ```python
+        dataset = td.TarredL2RLanguageModelingDataset(None, "data/lm/metadata.json", None, max_seq_length=64)
+        ids, mask, labels = next(iter(td.Loader(dataset, batch_size=4)))
+        ```
     """
 
     def __init__(
@@ -89,7 +110,13 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         return super().cost(name)
 
     def load(self, row: int, member: Member, context: Context) -> Array:
-        """The window with its last label: L + 1 tokens, or fewer in a tail."""
+        """Read a window with its last label: `max_seq_length + 1` tokens, or fewer in a tail.
+
+        Args:
+            row: The window's number.
+            member: The chunk that holds it.
+            context: Not used.
+        """
         return self._window(*self.rows.member_of(row), member)
 
     def _load_together(self, together: Together) -> list[Array] | None:

@@ -72,7 +72,23 @@ def require_same_inner_shape(shapes: Sequence[Sequence[int]]) -> None:
 def pad(
     items: Sequence[Deferred | Array | torch.Tensor] | Stack, dtype: DTypeLike, allocate: Allocate, value: float = 0
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stack items, padded on the right of their first axis, and return them with their int64 lengths."""
+    """Stack arrays into one tensor, padded on the right of their first axis. It is meant for your own `collate`.
+
+    Args:
+        items: Arrays or tensors, which must agree in every axis but the first.
+        dtype: The NumPy type of the result.
+        allocate: The function that `collate` was given. Elsewhere, pass `numpy.empty`.
+        value: What to pad with.
+
+    Returns:
+        The padded tensor, and the items' lengths as an int64 tensor.
+
+    Example:
+        ```python
+        batch, lengths = td.pad([np.array([1, 2, 3]), np.array([4])], np.int64, np.empty)
+        assert batch.tolist() == [[1, 2, 3], [4, 0, 0]] and lengths.tolist() == [3, 1]
+        ```
+    """
     if isinstance(items, Stack):
         batch = allocate((len(items), max(items.lengths)), dtype)
         items.write(batch, value)

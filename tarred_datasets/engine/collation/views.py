@@ -14,7 +14,23 @@ def flatten_views(samples: Sequence[Any]) -> Sequence[Any]:
 
 
 def unfold_views(batch: Any, views: int) -> list[Any]:
-    """Split a batch whose samples have `views` views each into one batch per view. Nothing is copied."""
+    """Split a batch with several views of each sample into one batch for each view. No tensor is copied.
+
+    A transform gives several views by returning a list of samples, which take consecutive rows of the batch.
+
+    Args:
+        batch: A tuple or a dict, each of whose fields has one entry for each row.
+        views: The number of views of each sample.
+
+    Returns:
+        A tuple or a dict for each view. With two views, the first has rows 0, 2, 4 and so on.
+
+    Example:
+        ```python
+        first, second = td.unfold_views({"audio": torch.zeros(8, 16000)}, 2)
+        assert first["audio"].shape == second["audio"].shape == (4, 16000)
+        ```
+    """
     named = isinstance(batch, Mapping)
     fields = list(batch.values() if named else batch)
     if any(len(field) % arguments.whole("views", views, 1) for field in fields):

@@ -46,10 +46,74 @@ def _close_passes() -> None:
 
 
 class Loader:
-    """Batches of `dataset` for one rank. Together the ranks see each sample once an epoch, in equally many steps.
+    """Batches of a dataset for one rank.
 
-    A pass binds its epoch at its first `next()`, and the epoch advances when its last batch is delivered. A new pass
-    after an unfinished one starts that epoch again. The arguments are described in docs/loader.md.
+    - The ranks together yield each sample once an epoch, for any number of shards, ranks and workers. A `Mix` or a
+      resampled dataset has its own rule for which samples an epoch holds.
+    - Every rank takes the same number of steps, and `len(loader)` is exact. Some batches are made smaller to that end.
+      Only where that is impossible, as with batches of one, are up to `world_size - 1` samples repeated, with a
+      warning.
+    - The batches do not depend on the number of workers, and `state_dict` saves the place in mid-epoch.
+    - A batch stays valid for as long as you hold it. A Loader never changes its dataset.
+
+    Each pass is one epoch. The epoch advances when its last batch is delivered, and a new pass after an unfinished one
+    starts that epoch again. A loop that cuts epochs short must therefore call `set_epoch`.
+
+    Give at least one cap on a batch. All caps that are given apply together. A Loader is not a subclass of torch's
+    `DataLoader`, because trainers rebuild those.
+
+    Args:
+        dataset: Any dataset of this package, or a `Mix`.
+        batch_size: The most samples in a batch.
+        batch_duration: The most seconds in a batch, padding included: its rows times its longest duration. With 60, a
+            batch holds six clips of 10 s, but only three once one of them has 20 s. A clip over the cap goes alone.
+            Null durations are measured, once.
+        batch_tokens: The same cap, in tokens. For speech, all transcripts are tokenized once to count them, and the
+            counts are cached.
+        quadratic_duration: Allows for the cost of attention. With `q`, a duration `d` counts as `d + d * d / q`, so at
+            30 a clip of 15 s counts as 22.5 s.
+        bucket_duration_bins: The upper bounds of bins, ascending and inclusive, as durations or as `[duration, tokens]`
+            pairs. A sample belongs to the first bin that it fits, and a batch comes from one bin.
+        bucket_batch_size: The batch size of each bin. A sample that fits no bin goes alone.
+        bucketing: Whether to put samples of similar length together. By default it is off with `batch_size` alone, and
+            on with any other cap.
+        shuffle: Whether each epoch has another order. By default it does if the dataset's `shuffle_n` is above 0.
+        seed: The seed of the orders and of the random draws. By default it is the dataset's. Use the same on all ranks.
+        drop_last: Give only full batches. Fewer than `world_size * batch_size` samples are dropped, and other ones in
+            each shuffled epoch. Under a cap on seconds or tokens, samples are dropped only where the ranks could not
+            otherwise take equally many steps without repeating some.
+        equal_steps: With False, no sample is ever repeated, so a rank may take one step fewer than another. Use that
+            only if no step has a collective operation. NeMo's validation has one.
+        costliest_first: Start each epoch with its largest padded batch, so that a run that will run out of memory does
+            so at once.
+        steps: Make a pass exactly so many batches long on each rank, with no epochs. It goes through the data as often
+            as that takes.
+        order_ranks: Plan as for this many ranks, and deal their batches in turn to the real ones. It must be a multiple
+            of the world size. Two GPUs with `order_ranks=8` and 4 steps of accumulation then train as eight do.
+        rank: This process's rank. Give it together with `world_size`.
+        world_size: The number of ranks that share the data. By default it is the dataset's if that is above 0, else
+            that of torch.distributed, else that of the variables `RANK` and `WORLD_SIZE`, else 1.
+        group: The data-parallel process group, in place of `rank` and `world_size`.
+        num_workers: The number of processes that read batches. With 0, this process reads them.
+        pin_memory: Put batches into pinned memory, for faster copies to a GPU. With workers it stays one batch ahead,
+            so a batch is handed over once the next has arrived.
+        timeout: The seconds to wait for a worker's batch before raising. With 0 or infinity there is no limit. It has
+            no effect without workers.
+        prefetch_factor: The batches that each worker makes ahead. The default is 2.
+        persistent_workers: Keep the workers from one pass to the next.
+        multiprocessing_context: How workers start: `"fork"`, `"spawn"`, `"forkserver"` or a context of
+            `multiprocessing`.
+        collate_fn: A function that makes a batch from a list of samples. The built-in collation is faster, since it
+            converts each clip straight into its row.
+        features: A module such as `td.WhisperLogMel()`, or a list of them, to run on each batch in the workers.
+
+    Example:
+        ```python
+        loader = td.Loader(dataset, batch_duration=60, shuffle=True, num_workers=2)
+        while loader.epoch < 3:
+            for batch in loader:
+                state = loader.state_dict()  # Save it with the weights.
+        ```
     """
 
     def __init__(
@@ -136,20 +200,27 @@ class Loader:
 
     @property
     def batch_size(self) -> int | None:
+        """The most samples in a batch, or None if only other caps were given."""
         return self._setup.batch_size
 
     @property
     def drop_last(self) -> bool:
+        """Whether only full batches are given."""
         return self._setup.drop_last
 
     @property
     def sampler(self) -> "_Sampler":
-        """Where trainers look for `set_epoch`."""
+        """An object with this Loader's `set_epoch`, since trainers look for it here."""
         return _Sampler(self)
 
     @property
     def stats(self) -> Stats:
-        """The lines that were filtered, and what the current or latest pass skipped and waited."""
+        """What was left out, and how long this rank's current or latest pass kept the loop waiting.
+
+        `filtered` counts the manifest lines that were left out, by reason. `skipped` has the `file_id` and `reason` of
+        each sample that failed under `on_error="skip"`, and `num_skipped` counts them. `substituted` counts the batches
+        that were left empty and got a stand-in. `waited` is in seconds.
+        """
         skipped = list(self._skipped)
         return Stats(self._sources.filtered(), skipped, len(skipped), self._substituted, self._waiting.seconds)
 
@@ -168,12 +239,22 @@ class Loader:
         return self._timeline.length(self._seat())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass."""
+        """Choose the epoch of the next pass. Choosing the current epoch keeps a place that was loaded.
+
+        Args:
+            epoch: Its number, counted from 0.
+        """
         if arguments.whole("epoch", epoch) != self.epoch:
             self._start(self._timeline.at_epoch(int(epoch)))
 
     def skip(self, batches: int) -> None:
-        """Pass over so many batches without reading them, before a pass or within one. Call it on every rank."""
+        """Pass over batches without reading them, before a pass or within one. Call it on every rank.
+
+        It counts from the last batch delivered, and goes on into the next epoch if this one has fewer left.
+
+        Args:
+            batches: How many to pass over.
+        """
         left, running = arguments.whole("batches", batches), self._pass
         if left and running is not None:
             running.has_skipped = True
@@ -190,28 +271,63 @@ class Loader:
     def consumed(self) -> Consumed:
         """What all ranks together have had of each source since the run began, skipped batches included.
 
-        For example `{"web": {"samples": 640, "tokens": 2621440.0}}`, with "seconds" for speech. Outside a Mix the one
-        source is None.
+        Returns:
+            The amounts by source, such as `{"web": {"samples": 640, "tokens": 2621440.0}}`. Speech has `"seconds"`.
+                Outside a Mix, the one source is None.
         """
         steps = self._schedule()
         return self._timeline.consumed(self._seat(), steps, self._taken)
 
     def plan(self, epoch: int | None = None, *, rank: int | None = None) -> Plan:
-        """Describe the current pass from its start, or else a whole `epoch`, for this rank or another."""
+        """Describe a pass without running it.
+
+        Args:
+            epoch: The whole epoch to describe. By default it is the current pass, from its start.
+            rank: The rank to describe. By default it is this one.
+
+        Returns:
+            A plan. It has the counts `steps`, `samples`, `repeats`, `drops` and `bytes`, and the fraction `padding`.
+                Its `keys(step)` and `file_ids(step)` name the samples of a step. For a `TokenDataset`, `documents(step,
+                tokenizer=None)` gives a dict for each document of a step.
+
+        Example:
+            ```python
+            plan = loader.plan(3)
+            print(plan.steps, plan.padding, plan.keys(0))
+            ```
+        """
         seat, timeline = self._seat(rank), self._timeline
         steps = timeline.pass_for(seat) if epoch is None else timeline.whole_pass(arguments.whole("epoch", epoch), seat)
         return Plan(steps, self._sources, timeline.makeup.costs, self.dataset.engine_traits.padded_costs)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch delivered. It is small, JSON-able, and the same on every rank."""
+        """The place after the last batch that was delivered, whatever the workers have read ahead.
+
+        Returns:
+            A small dict that JSON can hold. Ranks that are at the same step have the same one, so save any one rank's.
+        """
         steps = self._schedule()
         return self._timeline.state(self._seat(), steps, self._taken).to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Start the next pass at a saved place, on any world size, batch size or worker count.
 
-        The sources of a Mix go on where they stood, whatever has become of the weights; unless they have names, that
-        needs `strict=False`. A state of other data is refused, or with `strict=False` starts its next epoch.
+        On the same set-up, the batches are those of an unbroken run. On another, the rest of the epoch is still seen
+        exactly once. The sources of a Mix by name go on where they stood, even if the weights have changed.
+
+        Args:
+            state_dict: What `state_dict` returned.
+            strict: With False, a state of other data starts its next epoch and is not refused. A Mix of a list needs
+                False to go on under other weights or sources.
+
+        Raises:
+            StateError: The state is damaged, or with `strict` it was saved on other data.
+
+        Example:
+            ```python
+            resumed = td.Loader(dataset, batch_size=32, shuffle=True)
+            resumed.load_state_dict(loader.state_dict())
+            ```
         """
         state = State.from_dict(state_dict)
         self._start(resumed_timeline(self._timeline, state, self._seat(), self._steps, strict))

@@ -1,4 +1,4 @@
 """Plans that go on from each source's own place, and that never need all rows at once.
 
-They serve large data, runs by steps, and mixes whose weights change. docs/internals.md gives the outline.
+They serve large data, runs by steps, and mixes whose weights change.
 """

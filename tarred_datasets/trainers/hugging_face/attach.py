@@ -35,15 +35,30 @@ def attach_to_trainer(
     """Make a `Trainer` or `Seq2SeqTrainer` of transformers read our datasets, Mixes and Loaders.
 
     Training sees each sample once an epoch, and resumes on any world size and accumulation. Evaluation scores each
-    sample once. Predictions come in the dataset's order, and `predict(...).keys` names them.
+    sample once. Predictions come in the dataset's order, and `predict(...).keys` names them. The model gets a batch's
+    `audio` as its main input, `tokens` as `labels`, and whatever else it takes by name.
 
-    `loader_options` are those of `Loader`, with defaults from the `TrainingArguments`; `eval_options` replace some of
-    them for evaluation. The model gets `audio` as its main input, `tokens` as `labels`, and whatever else it takes by
-    name. `inputs` is a function that makes a dict of each batch before that. `strict` is that of `load_state_dict`.
+    It needs accelerate, and transformers 5.6 or a later 5.x.
 
+    Args:
+        trainer: The trainer, which is changed in place. Its datasets that are not ours are left to it.
+        inputs: A function that makes a dict of each batch, before the names are changed for the model. It runs in the
+            training process. NeMo's tuples need one.
+        eval_options: The options of `Loader` that differ in evaluation, such as `features` without SpecAugment.
+        strict: With False, a checkpoint of other data, or one that was saved without this function, goes on with the
+            next epoch and is not refused.
+        **loader_options: Any arguments of `Loader`, for training and evaluation. Their defaults come from the
+            `TrainingArguments`.
+
+    Raises:
+        ConfigError: transformers has another version, or the trainer uses tensor, context or sequence parallelism.
+
+    Example:
+        ```python
         trainer = Seq2SeqTrainer(model, args, train_dataset=speech, eval_dataset=held_out)
         td.attach_to_trainer(trainer, batch_duration=300, features=td.WhisperLogMel())
         trainer.train()
+        ```
     """
     _require_known_version()
     if not isinstance(trainer, transformers.Trainer):
