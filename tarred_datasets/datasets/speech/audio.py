@@ -198,7 +198,7 @@ class AudioDataset(SpeechDataset):
 
         A side line's values replace those of the sample, unless they are null or NaN. Paths, `duration`, `offset`,
         `shard_id` and `_skipme` are never joined. Warnings count the samples without a side line, which keep what they
-        had, and the side lines without a sample.
+        had, and the side lines that name no line of the manifest.
 
         Args:
             paths: Files of JSON lines, as a path, URL or pattern, or a list of those.
