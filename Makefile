@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 LOWEST := build/lowest
 LHOTSE2 := build/lhotse2
 TOKEN_PEERS := build/token-peers
+DOCS_ENV := build/docs-env
 PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
 BENCHMARKS ?= throughput training speech_tasks crops whisper_features text_tasks token_throughput token_scale remote packing batching startup indexing scale soak regression tool_memory
@@ -13,7 +14,7 @@ COMPILED := $(KERNEL) tarred_datasets/formats/tokens/_scan.c
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 FUZZER := clang -O1 $(SANITIZE) -fsanitize=fuzzer $(filter-out %/module.c,$(filter %.c,$(KERNEL)))
 
-.PHONY: demo test test-slow test-forkserver test-lowest test-sanitized test-lhotse2 lint peers bench fuzz fuzz-kernel
+.PHONY: demo test test-slow test-forkserver test-lowest test-sanitized test-lhotse2 lint docs peers bench fuzz fuzz-kernel
 
 demo: $(VENV)/.package
 	$(BIN)/python examples/train_ctc.py
@@ -52,6 +53,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The site, in build/site. Any warning fails the build. Ruff, which lays out the signatures, is looked for in PATH.
+docs: $(DOCS_ENV)/.installed
+	PATH="$(abspath $(DOCS_ENV))/bin:$$PATH" mkdocs build --strict
 
 # NeMo and the other heavy peers. Once they are installed, `make test-slow` runs the tests that need them.
 peers: $(VENV)/.peers
@@ -104,4 +109,11 @@ $(LOWEST)/.test: pyproject.toml .ci/lowest.py
 	$(LOWEST)/bin/python .ci/lowest.py >$(LOWEST)/constraints.txt
 	$(LOWEST)/bin/uv pip install --quiet --compile-bytecode --python $(LOWEST) \
 		--constraints $(LOWEST)/constraints.txt --editable . --group test
+	touch $@
+
+# The reference is read from the source, so this environment has neither the package nor torch.
+$(DOCS_ENV)/.installed: pyproject.toml
+	test -x $(DOCS_ENV)/bin/python || $(PYTHON) -m venv $(DOCS_ENV)
+	$(DOCS_ENV)/bin/python -m pip install --quiet 'pip>=25.1'
+	$(DOCS_ENV)/bin/python -m pip install --quiet --group docs
 	touch $@

@@ -10,11 +10,11 @@ import tarred_datasets as td
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+# The tutorial's Python needs its shell commands, so test_tutorial.py runs both.
+WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text()) and page.name != "tutorial.md"]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     for folder in ("manifests", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -27,7 +27,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if "num_workers" in "".join(EXAMPLE.findall(page.read_text()))],
+    [page for page in WITH_EXAMPLES if "num_workers" in "".join(EXAMPLE.findall(page.read_text()))],
     ids=lambda page: page.name,
 )
 def test_the_examples_that_start_workers_run_under_forkserver(page, tmp_path):
