@@ -5,7 +5,7 @@ use_directory_urls: false  # So that the pages also open from a folder, without 
 strict: true
 exclude_docs: /site/*.py
 not_in_nav: /repository/
-hooks: [docs/site/links.py]
+hooks: [docs/site/hooks.py]
 extra_css: [site/style.css]
 watch: [tarred_datasets]
 
@@ -81,6 +81,7 @@ nav:
   - Translate: text.md
   - Mix and split: composing.md
   - Clusters and object stores:
+      - clusters.md
       - storage.md
       - scale.md
       - speed.md

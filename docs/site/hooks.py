@@ -1,6 +1,6 @@
-"""A MkDocs hook that makes links out of docs/, such as `../examples/train_ctc.py`, work in the site too.
+"""MkDocs hooks that let the pages be written as plain Markdown in the repository, and still work in the site.
 
-Each file or folder of the repository that a page links to gets a page of its own under `repository/`.
+A file or folder outside docs/ that is linked to, such as `../examples/train_ctc.py`, gets a page under `repository/`.
 """
 
 import os
@@ -34,6 +34,15 @@ def on_files(files, config):
                 files.append(added)
                 unread.append((added, path))
     return files
+
+
+def on_page_markdown(markdown, **_):
+    """GitHub needs a bar escaped in a table's code, where Python-Markdown would show the backslash."""
+
+    def unescape(row):
+        return re.sub(r"`[^`]*`", lambda code: code[0].replace(r"\|", "|"), row[0])
+
+    return re.sub(r"^\|.*", unescape, markdown, flags=re.MULTILINE)
 
 
 def relink(markdown, source):
