@@ -168,6 +168,7 @@ def test_nemos_tokenizers_are_known_by_their_data_so_that_plain_asr_keeps_its_co
     assert known() is None
 
 
+@pytest.mark.slow
 def test_large_data_is_planned_without_a_count_for_every_row_in_memory(config, monkeypatch):
     monkeypatch.setattr(sizes, "LARGE", 1)
     monkeypatch.delattr(LineCost, "column")
