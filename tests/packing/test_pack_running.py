@@ -39,7 +39,8 @@ def slow(tmp_path_factory):
     folder = tmp_path_factory.mktemp("slow")
     for index in range(16):
         (folder / f"{index}.wav").write_bytes(encode(noise(15 * RATE, index)))
-    manifest = write_lines(folder / "m.json", [{"audio_filepath": f"{n}.wav", "duration": 15} for n in range(16)])
+    lines = [{"audio_filepath": f"{n}.wav", "duration": 15, "text": "noise"} for n in range(16)]
+    manifest = write_lines(folder / "m.json", lines)
     assert command("pack", manifest, folder / "out", *SLOW).exit_code == 0
     return manifest, contents(folder / "out")
 
