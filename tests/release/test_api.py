@@ -16,7 +16,7 @@ import tarred_datasets as td
 from tarred_datasets.cli import main
 
 LISTS = ROOT / "tests/fixtures/api"
-NEED_LIGHTNING = ("DataModule", "ResumeCallback", "attach_to_nemo")
+NEEDS = {"lightning": ("DataModule", "ResumeCallback", "attach_to_nemo"), "transformers": ("attach_to_trainer",)}
 
 
 def signature(function):
@@ -54,7 +54,7 @@ def interface():
 
 
 def is_importable(line):
-    return not line.startswith(NEED_LIGHTNING) or importlib.util.find_spec("lightning") is not None
+    return all(importlib.util.find_spec(package) for package, names in NEEDS.items() if line.startswith(names))
 
 
 def listed():
