@@ -19,7 +19,7 @@ from token_corpora import BATCH, LENGTH
 import tarred_datasets as td
 from tarred_datasets.formats.stored_index import FOLDER as INDEXES
 from tarred_datasets.formats.tar_index import index_of
-from tarred_datasets.packing.text_metadata import TarFacts, metadata_files
+from tarred_datasets.packing.text.metadata import TarFacts, metadata_files
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import describe
 

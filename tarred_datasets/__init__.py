@@ -84,9 +84,9 @@ if TYPE_CHECKING:
     from tarred_datasets.errors import StateError as StateError
     from tarred_datasets.errors import TarredError as TarredError
     from tarred_datasets.packing.download import download as download
-    from tarred_datasets.packing.speech_packer import pack as pack
-    from tarred_datasets.packing.text_packer import pack_text as pack_text
-    from tarred_datasets.packing.text_packer import pack_translation as pack_translation
+    from tarred_datasets.packing.speech.packer import pack as pack
+    from tarred_datasets.packing.text.packer import pack_text as pack_text
+    from tarred_datasets.packing.text.packer import pack_translation as pack_translation
     from tarred_datasets.text.huggingface import HuggingFaceTokenizer as HuggingFaceTokenizer
     from tarred_datasets.text.tokenizers import AggregateTokenizer as AggregateTokenizer
     from tarred_datasets.text.tokenizers import SentencePieceTokenizer as SentencePieceTokenizer
@@ -129,8 +129,8 @@ _MODULES = {
     "engine.growing": ["watch"],
     "catalogs.nemo.labels": ["ASRSpeechLabel"],
     "catalogs.nemo.audio_text": ["ASRAudioText"],
-    "packing.speech_packer": ["pack"],
-    "packing.text_packer": ["pack_text", "pack_translation"],
+    "packing.speech.packer": ["pack"],
+    "packing.text.packer": ["pack_text", "pack_translation"],
     "engine.collation.padding": ["pad"],
     "engine.collation.views": ["unfold_views"],
     "packing.download": ["download"],

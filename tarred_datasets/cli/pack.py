@@ -88,7 +88,7 @@ def pack(
       tarred pack data/train s3://bucket/train --num-shards 64 --force-codec opus --part 3/8
       tarred pack more.json data/train --append
     """
-    from tarred_datasets.packing.speech_packer import pack
+    from tarred_datasets.packing.speech.packer import pack
 
     sources = list(concat_manifest_paths or filter(None, [manifest_path])) + list(paths)
     if target_dir is None and paths and len(sources) > 1 - options["write_metadata"]:

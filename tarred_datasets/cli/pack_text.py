@@ -61,7 +61,7 @@ def pack_translation(**options: Any) -> None:
       tarred pack-translation train.en.gz train.fr.gz data/en-fr --train-vocab-size 32000 --clean
       tarred pack-translation pairs.tsv pairs.tsv data/en-fr --tokenizer bpe.model
     """
-    from tarred_datasets.packing.text_packer import pack_translation
+    from tarred_datasets.packing.text.packer import pack_translation
 
     _report(pack_translation(**options), "pairs", options)
 
@@ -89,7 +89,7 @@ def pack_text(**options: Any) -> None:
       tarred pack-text books.tar data/lm --documents file --train-vocab-size 8000
       tarred pack-text 'web/*.parquet' s3://bucket/web --tokenizer bpe.model --id-field id --part 3/8
     """
-    from tarred_datasets.packing.text_packer import pack_text
+    from tarred_datasets.packing.text.packer import pack_text
 
     _report(pack_text(**options), "documents", options)
 

@@ -17,8 +17,8 @@ from tarred_datasets.datasets.tokens.windows import TarredL2RLanguageModelingDat
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.loader.loader import Loader
 from tarred_datasets.engine.subsets import counting
-from tarred_datasets.packing.text_packer import pack_text, pack_translation
-from tarred_datasets.packing.texts import TEXTS
+from tarred_datasets.packing.text.files import TEXTS
+from tarred_datasets.packing.text.packer import pack_text, pack_translation
 from tarred_datasets.storage.urls import shown
 from tarred_datasets.text.any_tokenizer import fingerprint, pieces_of
 

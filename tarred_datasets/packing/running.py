@@ -9,9 +9,9 @@ from typing import Any
 from tarred_datasets.catalogs.folders import WORK
 from tarred_datasets.errors import ConfigError, ManifestError, ShardError
 from tarred_datasets.packing import claims
-from tarred_datasets.packing.clips import listing
 from tarred_datasets.packing.executor import Executor
 from tarred_datasets.packing.job import Job
+from tarred_datasets.packing.speech.clips import listing
 from tarred_datasets.storage.writing import Folder
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from tarred_datasets.errors import ShardError
 from tarred_datasets.packing import claims
-from tarred_datasets.packing.clips import ClipBytes
+from tarred_datasets.packing.speech.clips import ClipBytes
 from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.writing import Folder
 

@@ -5,9 +5,10 @@ import pytest
 from helpers import contents, loose, opened, train_tokenizer
 
 import tarred_datasets as td
-from tarred_datasets.packing import claims, layout
+from tarred_datasets.packing import claims
 from tarred_datasets.packing.job import Job
-from tarred_datasets.packing.shard_writer import ShardWriter
+from tarred_datasets.packing.speech import layout
+from tarred_datasets.packing.speech.writer import ShardWriter
 from tarred_datasets.storage.writing import Folder
 
 

@@ -129,7 +129,7 @@ def test_format_1_still_opens_and_takes_more(tmp_path):
 @pytest.mark.parametrize(
     "code",
     [
-        "import tarred_datasets.packing.speech_packer",
+        "import tarred_datasets.packing.speech.packer",
         "from tarred_datasets.cli import main; main(['--help'], standalone_mode=False)",
     ],
 )

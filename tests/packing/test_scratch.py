@@ -53,7 +53,7 @@ def test_shards_and_old_lines_may_take_many_pieces(segments, tmp_path, monkeypat
         td.pack(segments, out, 2, workers=1)
         td.pack(segments, out, append_to=out, workers=1)
         monkeypatch.setattr(scratch, "_PIECE", 7)
-        monkeypatch.setattr("tarred_datasets.packing.layout._LINES_AT_ONCE", 2)
+        monkeypatch.setattr("tarred_datasets.packing.speech.layout._LINES_AT_ONCE", 2)
     assert contents(tmp_path / "in pieces") == contents(tmp_path / "whole")
 
 

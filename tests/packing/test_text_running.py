@@ -16,7 +16,8 @@ from test_text_packing import Numbers
 
 import tarred_datasets as td
 from tarred_datasets.catalogs.tokens.metadata import Metadata
-from tarred_datasets.packing import text_packer, text_survey
+from tarred_datasets.packing.text import packer as text_packer
+from tarred_datasets.packing.text import survey as text_survey
 from tarred_datasets.plan.token_blocks import STATED_LENGTHS, stated_rows
 from tarred_datasets.storage.access import Storage
 

@@ -13,7 +13,9 @@ from helpers import command, contents, peer, write_tar
 from packed_texts import Bytes, chunks_in, ids_in, jsonl, sequences_in, some_texts, texts_in
 
 import tarred_datasets as td
-from tarred_datasets.packing import text_objects, text_survey, texts
+from tarred_datasets.packing.text import files as texts
+from tarred_datasets.packing.text import objects as text_objects
+from tarred_datasets.packing.text import survey as text_survey
 
 CODE = "    x = 1\n    y = 2\n"
 TEXTS = [CODE, *some_texts(300)]

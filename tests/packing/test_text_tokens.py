@@ -9,7 +9,7 @@ from packed_texts import jsonl, sequences_in
 from translators import LANGUAGES, own_pairs, translator
 
 import tarred_datasets as td
-from tarred_datasets.packing import text_sharding
+from tarred_datasets.packing.text import sharding as text_sharding
 
 pytestmark = pytest.mark.slow
 

@@ -13,7 +13,7 @@ from encoders import decoded, ffmpeg, voice
 from helpers import LABELS, RATE, command, encode, opened, read_lines, write_lines, write_tar
 
 import tarred_datasets as td
-from tarred_datasets.packing.conversion import Conversion, format_of
+from tarred_datasets.packing.speech.conversion import Conversion, format_of
 from tarred_datasets.storage.member import Member
 
 SOUND = voice(4)
