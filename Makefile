@@ -8,7 +8,7 @@ TOKEN_PEERS := build/token-peers
 DOCS_ENV := build/docs-env
 PARALLEL := --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PARALLEL)
-BENCHMARKS ?= throughput training speech_tasks crops whisper_features text_tasks token_throughput token_scale remote packing batching startup indexing scale soak regression tool_memory
+BENCHMARKS ?= throughput training speech_tasks crops whisper_features text_tasks token_throughput token_scale remote packing batching startup indexing scale soak regression tool_memory picture
 KERNEL := setup.py $(wildcard tarred_datasets/audio/kernel/*.[ch])
 COMPILED := $(KERNEL) tarred_datasets/formats/tokens/_scan.c
 SANITIZE := -g -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv

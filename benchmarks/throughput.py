@@ -15,6 +15,7 @@ import contenders
 import corpora
 import dali_peer
 import lhotse_peer
+import records
 from equality import Reference, opening
 from floor import floor
 from timing import Epoch, Speed, describe_machine, header, isolated, quieten, race, row
@@ -133,6 +134,8 @@ def main(options: argparse.Namespace) -> None:
             case = (format, f"{mean} s", workers)
             results[case] = measure(corpus, reference, workers, options)
             first.show(case, results[case])
+            named = {EVERYONE[key].name: speed for key, speed in results[case].items()}
+            records.save(f"{format}_{mean}s", workers, named)
     for table in others:
         print()
         table.start()
@@ -146,7 +149,7 @@ if __name__ == "__main__":
     parser.add_argument("--means", nargs="+", type=int, choices=[12, 3], default=[12, 3], help="seconds per clip")
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
     parser.add_argument("--contenders", nargs="+", choices=EVERYONE, default=list(EVERYONE), help="ours always runs")
-    parser.add_argument("--turns", type=int, default=5, help="counted turns of each contender")
+    parser.add_argument("--turns", type=int, default=7, help="counted turns of each contender")
     parser.add_argument("--seconds", type=float, default=0.25, help="the least length of a turn, doubled for Opus")
     arguments = parser.parse_args()
     arguments.contenders = [key for key in EVERYONE if key in {"ours", *arguments.contenders}]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import records
 import token_corpora
 import token_peers
 import torch
@@ -173,6 +174,7 @@ def token_files(options: argparse.Namespace) -> None:
         speeds = measure(contenders, workers, written, turns=options.turns, seconds=options.seconds, stride=1)
         for contender, speed in zip(contenders, speeds, strict=True):
             row(contender.name, workers, speed.wall, *(("", "") if speed is speeds[0] else ratios(speeds[0], speed)))
+        records.save("tokens", workers, {own.name: speed for own, speed in zip(contenders, speeds, strict=True)})
     print()
 
 
