@@ -57,8 +57,9 @@ class ResumeCallback(Callback):
         self._restored = state_dict
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Stopped by max_steps or should_stop, Lightning counts the unfinished epoch as done.
         """Note in the checkpoint that the epoch is unfinished, if training stopped within it.
+
+        When `max_steps` or `should_stop` ends a run, Lightning would count that epoch as done.
 
         Args:
             trainer: The trainer that is saving.
@@ -74,8 +75,9 @@ class ResumeCallback(Callback):
             checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"] = counts
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning's own copy would be loaded strictly. It serves only for a checkpoint without this callback.
-        """Take over Lightning's own copy of the Loader's state.
+        """Take over Lightning's own copy of the Loader's state, which it would load strictly.
+
+        That copy is used only for a checkpoint that was saved without this callback.
 
         Args:
             trainer: Not used.
