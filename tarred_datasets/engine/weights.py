@@ -32,7 +32,7 @@ def checked_weights(given: Weights, names: list[str], argument: str = "weights")
         raise ValueError(
             f"{argument} must have one number for each of the {len(names)} datasets, not all 0, got {weights!r}"
         )
-    return np.array([weight and arguments.positive("each weight that is not 0", weight) for weight in weights], float)
+    return np.array([0.0 if own == 0 else arguments.positive("each weight that is not 0", own) for own in weights])
 
 
 def checked_schedule(given: Mapping[float, Weights], names: list[str]) -> list[tuple[float, Floats]]:

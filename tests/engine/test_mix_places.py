@@ -6,6 +6,7 @@ import pytest
 from made_up import Cluster, MadeUp, assert_laps_in_order, counts_of, force_large, made_up, samples_of
 
 import tarred_datasets as td
+from tarred_datasets.engine.reading import prefetch
 
 CAPS = [{"batch_size": 10, "shuffle": True}, {"batch_duration": 60, "shuffle": True}]
 
@@ -163,6 +164,22 @@ def test_a_mix_that_runs_out_says_so_before_it_starts(abc):
         iter(mix)
 
 
+@pytest.mark.parametrize("how", ["in workers", "fetching ahead"])
+def test_a_mix_that_runs_out_in_a_pass_first_gives_every_batch_that_is_due(abc, how, monkeypatch):
+    def delivered(**options):
+        batches, loader = [], td.Loader(td.Mix(abc, max_repeats=1), steps=900, batch_duration=60, **options)
+        with pytest.raises(td.ConfigError, match="Raise max_repeats"):
+            batches.extend(loader)
+        return batches, loader.state_dict()
+
+    expected = delivered()
+    assert sum(map(len, expected[0])) == 1060
+    if how == "fetching ahead":
+        abc[0].rows.shards = [abc[0].rows.catalog.file] * 10
+        monkeypatch.setattr(prefetch, "_COMPRESSED", (".py",))
+    assert delivered(num_workers=0 if how == "fetching ahead" else 2) == expected
+
+
 def test_more_than_ten_repeats_get_a_warning(abc):
     a, _, c = abc
     with pytest.warns(UserWarning, match="repeats 'c' 12.5 times"):
@@ -176,6 +193,7 @@ def test_more_than_ten_repeats_get_a_warning(abc):
         ({"schedule": {0: [1, 1, 1], "1e9": [1, 1, 1]}}, "must map amounts"),
         ({"schedule": {0: [1, 1, 1], 9: [0, 0, 0]}}, r"schedule\[9\] must have one number"),
         ({"schedule": {0: [1, 1, 1]}, "weights": [1, 1, 1]}, "at most one"),
+        ({"weights": [1, None, 1]}, "each weight that is not 0 must be a number above 0, got None"),
         ({"max_repeats": 0}, "max_repeats"),
         ({"max_repeats": {"x": 1}}, "names 'x'"),
         ({"by": "tokens", "round_robin": True}, "equal tokens"),

@@ -169,6 +169,38 @@ def test_a_timeout_covers_a_worker_that_is_stuck_as_it_starts(data, tmp_path):
     assert "timed out after 0.2 s" in run_script(data, tmp_path, body, check=False).stderr.splitlines()[-1]
 
 
+def test_a_worker_that_sigterm_kills_is_told_of_handlers(data):
+    dataset = data.dataset(transform=partial(signalled, signal.SIGTERM))
+    with pytest.raises(td.TarredError, match=r"killed by SIGTERM\. To outlast it, install a handler"):
+        list(td.Loader(dataset, batch_size=2, num_workers=1))
+
+
+@pytest.mark.slow
+def test_a_worker_that_ends_after_its_fork_server_is_not_taken_for_one_without_a_main_guard(data, tmp_path):
+    body = """
+        def kill_both(samples):
+            os.kill(os.getppid(), signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        if __name__ == "__main__":
+            list(td.Loader(dataset, batch_size=2, num_workers=1, collate_fn=kill_both,
+                           multiprocessing_context="forkserver"))
+    """
+    assert "and so did the fork server" in run_script(data, tmp_path, body, check=False).stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_what_cannot_be_pickled_for_a_worker_is_named(data, method):
+    options = {"batch_size": 2, "num_workers": 2, "multiprocessing_context": method}
+    loaders = {
+        "<lambda>": td.Loader(data.dataset(transform=lambda sample, context: sample), **options),
+        "_thread.lock": td.Loader(data.dataset(), collate_fn=partial(spent, threading.Lock()), **options),
+    }
+    for culprit, loader in loaders.items():
+        with pytest.raises(td.ConfigError, match=rf"cannot be pickled \(.*{culprit}.*top level of a module"):
+            list(loader)
+    assert not multiprocessing.active_children()
+
+
 def test_an_infinite_timeout_is_no_limit(data):
     assert flat(steps(td.Loader(data.dataset(), batch_size=2, num_workers=1, timeout=float("inf")))) == list(range(20))
 

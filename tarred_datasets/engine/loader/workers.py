@@ -14,7 +14,7 @@ import signal
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -26,7 +26,7 @@ from tarred_datasets.engine.loader.patience import Patience
 from tarred_datasets.engine.loader.transport import Receiver, Sender
 from tarred_datasets.engine.reading.reader import Reader, Task
 from tarred_datasets.engine.reading.stats import Report
-from tarred_datasets.errors import TarredError, picklable
+from tarred_datasets.errors import ConfigError, TarredError, picklable
 
 _SERVER_GONE = 255  # The exit status that multiprocessing gives each child of a dead fork server.
 
@@ -61,11 +61,23 @@ class Workers:
         return self.close.still_active() and not self._workers[0].tasks.closed
 
     def run(self, tasks: Iterable[Task]) -> Generator[tuple[Any, Report], None, None]:
-        """Yield each task's result in order, while later ones are being read."""
+        """Yield each task's result in order, while later ones are being read.
+
+        An error in planning a task, as when a Mix is spent, comes in that task's turn, as it does without workers.
+        """
         run = self._run = object()
         while self._waiting:  # Left by an unfinished pass.
             self._exchange(())
-        turns = zip(tasks, itertools.cycle(self._workers))
+        failure: Exception | None = None
+
+        def planned() -> Iterator[Task]:
+            nonlocal failure
+            try:
+                yield from tasks
+            except Exception as error:
+                failure = error
+
+        turns = zip(planned(), itertools.cycle(self._workers))
         with self._closed_on_failure():
             for task, worker in itertools.islice(turns, self._ahead):
                 self._send(task, worker)
@@ -73,6 +85,8 @@ class Workers:
             yield _unwrap(self._exchange(itertools.islice(turns, 1)))
             if self._run is not run:
                 raise RuntimeError("A newer pass has taken over this Loader's persistent workers. Use that pass.")
+        if failure is not None:
+            raise failure
 
     def _send(self, task: Task, worker: "_Worker") -> None:
         self._waiting.append((worker, task))
@@ -108,7 +122,15 @@ class _Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Descriptors and locks can be pickled only now, while the process is being started.
-        self._packed = bytes(ForkingPickler.dumps(self._make_reader))
+        try:
+            self._packed = bytes(ForkingPickler.dumps(self._make_reader))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ConfigError(
+                "Workers that start by spawn or forkserver get a pickled copy of the dataset, its transform, the "
+                f"collate_fn and the features, and one of those cannot be pickled ({error}). Replace a lambda or an "
+                "inner function or class with one at the top level of a module, and keep no open file or lock in "
+                'them. Or pass multiprocessing_context="fork", or num_workers=0.'
+            ) from error
         return _Parcel, (None,)
 
     def take(self) -> bytes | None:

@@ -103,7 +103,9 @@ class Prefetcher:
                 space.reserve(0, recount=True)
 
     def _look_further(self) -> None:
-        if (draws := next(self._windows, None)) is None:
+        try:
+            draws = next(self._windows)
+        except (StopIteration, TarredError):  # A window that cannot be planned raises when the reading gets there.
             self._last_window = _NEVER
             return
         visits = [visit for visit in _visits(self._sources, draws, self._known) if visit.shard not in self._settled]
