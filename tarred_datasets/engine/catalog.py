@@ -259,9 +259,11 @@ def _widened(kind: pa.DataType) -> pa.DataType:
     """One type for each sort of value, so that the shards' columns can be joined."""
     if pa.types.is_dictionary(kind):
         return _widened(kind.value_type)
-    if pa.types.is_string(kind):
+    if str(kind) in ("string", "string_view"):  # By name, since pyarrow 15 has no views.
         return pa.large_string()
-    if pa.types.is_fixed_size_binary(kind) or kind == columns.MIXED:  # That type marks our own columns of JSON.
+    if pa.types.is_fixed_size_binary(kind) or str(kind) == "binary_view":
+        return pa.binary()
+    if kind == columns.MIXED:  # That type marks our own columns of JSON.
         return pa.binary()
     if pa.types.is_integer(kind) and kind != pa.uint64():
         return pa.int64()

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tarred_datasets import arguments
 from tarred_datasets.engine.catalog import Catalog
 from tarred_datasets.engine.digests import digest_column
 from tarred_datasets.engine.keys import Repeats, count_repeats
@@ -16,7 +17,7 @@ from tarred_datasets.engine.lines import FILE_ID, Line
 from tarred_datasets.engine.recent import Recent
 from tarred_datasets.engine.summaries import Summaries
 from tarred_datasets.engine.tags import Tags
-from tarred_datasets.errors import ConfigError, NothingLeft, ShardError, Unreachable
+from tarred_datasets.errors import ConfigError, ManifestError, NothingLeft, ShardError, Unreachable
 from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
@@ -172,8 +173,11 @@ class Rows:
         return self._whole.table[name].chunk(0)
 
     def column(self, name: str) -> pa.Array:
-        """Every row's value of one field."""
-        return self.whole_column(name).take(self.entries())
+        """Every row's value of one field, as `line` gives it."""
+        if name != FILE_ID and name not in (names := self.column_names):
+            raise KeyError(f"No line has {name!r}. {arguments.nearest(name, names)}")
+        column = self.whole_column(name).take(self.entries())
+        return _from_json(column, name) if column.type == columns.MIXED else column
 
     def digest(self, rows: Ints | None) -> str:
         """What tells these rows, or all, from others. It depends on no path or time."""
@@ -250,3 +254,19 @@ class Rows:
             f"{type(self.catalog).__name__}.members must return a dict of (file, start, size), with files from "
             f"self.find, but gave {given!r:.200} for {self._place(shard, number)}."
         )
+
+
+def _from_json(column: pa.Array, name: str) -> pa.Array:
+    """A column that is stored as JSON, in a type that holds its values."""
+    values = columns.values(column)
+    # Arrow never infers unsigned integers, which hashes need.
+    is_unsigned = all(value is None or type(value) is int for value in values) and any(
+        value is not None and value >= 1 << 63 for value in values
+    )
+    try:
+        return pa.array(values, pa.uint64() if is_unsigned else None)
+    except (pa.ArrowException, OverflowError) as error:
+        raise ManifestError(
+            f"No one Arrow type holds all values under {name!r} ({error}). Give them one type, or read them one by "
+            f"one with rows.line(row)[{name!r}]."
+        ) from error

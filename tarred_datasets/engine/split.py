@@ -73,5 +73,6 @@ def _groups(dataset: CatalogDataset, key: str) -> Ints:
             raise ManifestError(
                 f"The line of {line['file_id']!r} has no {key!r} to split by. Add it, or select others."
             )
-        group[index] = numbers.setdefault(value if isinstance(value, str) else json.dumps(value), len(numbers))
+        name = value if isinstance(value, str) else json.dumps(value, default=str)
+        group[index] = numbers.setdefault(name, len(numbers))
     return group
