@@ -8,6 +8,7 @@ import sys
 from collections.abc import Collection
 
 _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d\d?)?) ?([KMGT]?)(i?)B?", re.IGNORECASE)
+_MOST_LISTED = 60  # Choices in one message.
 
 
 def whole(name: str, value: object, least: int | None = 0) -> int:
@@ -59,11 +60,14 @@ def rank_in(name: str, rank: object, world_size: int) -> int:
 
 
 def nearest(name: object, known: Collection[str]) -> str:
-    """A sentence that suggests what a misspelt name may have meant."""
-    close = difflib.get_close_matches(str(name), known, n=1)
-    if close:
+    """A sentence that suggests what a misspelt name may have meant, or else lists the choices."""
+    if not known:
+        return "There are none to choose from."
+    if close := difflib.get_close_matches(str(name), known, n=1):
         return f"Did you mean {close[0]!r}?"
-    return f"The choices are: {', '.join(sorted(known))}." if 0 < len(known) <= 20 else "See the docs for the choices."
+    listed = sorted(difflib.get_close_matches(str(name), known, n=_MOST_LISTED, cutoff=0))
+    which = "choices" if len(listed) == len(known) else f"nearest of the {len(known)} choices"
+    return f"The {which} are: {', '.join(listed)}."
 
 
 def share(part: str | None) -> tuple[int, int]:

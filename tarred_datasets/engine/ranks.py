@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from tarred_datasets import arguments
+from tarred_datasets.errors import ConfigError
 
 # Set by torchrun and Lightning, Open MPI, MVAPICH, MPICH and Intel MPI, and srun. An inner launcher comes first.
 _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -78,9 +79,16 @@ def _of_group() -> Ranks | None:
 
 
 def _of_environment() -> Ranks | None:
-    if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
-        return given(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), None)
-    return None
+    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not (rank and world_size):
+        return None
+    try:
+        return given(int(rank), int(world_size), None)
+    except ValueError as error:
+        raise ConfigError(
+            f"The variables RANK={rank} and WORLD_SIZE={world_size} give no rank ({error}). Correct them, or pass "
+            "rank and world_size."
+        ) from None
 
 
 def _launcher_size() -> tuple[int, str]:

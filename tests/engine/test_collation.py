@@ -63,6 +63,8 @@ def test_what_cannot_be_collated_is_named(data):
         in_a_tuple(data, lambda n: np.zeros([1] * n))
     with pytest.raises(ValueError, match=r"added field 1 cannot be collated .* or give a collate_fn"):
         in_a_tuple(data, lambda n: object())
+    with pytest.raises(ValueError, match=r"added field 1 must have the same keys .* \['a'\] and \['a', 'b'\]"):
+        in_a_tuple(data, lambda n: dict.fromkeys("ab"[:n], 1))
     with pytest.raises(ValueError, match="The field 'x' must have the same number of axes"):
         in_a_dict(data, lambda n: np.zeros([1] * n))
 

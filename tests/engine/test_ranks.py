@@ -90,3 +90,10 @@ def test_watch_warns_without_ranks(data, monkeypatch, tmp_path):
     launch(monkeypatch, **LAUNCHERS["srun"])
     with pytest.warns(UserWarning, match="one of 4 processes"):
         list(td.watch(tmp_path, timeout=0.01, poll=0.01, on_timeout="stop"))
+
+
+@pytest.mark.parametrize("rank", ["4", "-1", "first"])
+def test_variables_that_give_no_rank_are_named(data, monkeypatch, rank):
+    launch(monkeypatch, RANK=rank, WORLD_SIZE="4")
+    with pytest.raises(td.ConfigError, match=f"The variables RANK={rank} and WORLD_SIZE=4 give no rank"):
+        len(td.Loader(data.dataset(), batch_size=5))

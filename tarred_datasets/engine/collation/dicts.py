@@ -16,6 +16,8 @@ def lengths_name(name: str) -> str:
 
 def by_field(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Each field's values, with None for a sample that lacks it."""
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, samples))):
+        raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
     names = dict.fromkeys(itertools.chain.from_iterable(samples))
     return {name: [sample.get(name) for sample in samples] for name in names}
 

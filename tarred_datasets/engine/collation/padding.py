@@ -14,6 +14,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Allocate: TypeAlias = Callable[[tuple[int, ...], DTypeLike], Array]
 """Like `numpy.empty`. A Loader hands out recycled memory, which its workers share with the trainer."""
 
+IGNORED = -100  # The label that torch's losses leave out.
+
 _CHEAP_TO_FILL = 1 << 17  # Bytes. Writing so few twice, as with tokens, costs less than a call for each row's padding.
 
 

@@ -34,6 +34,9 @@ def _evened(values: list[Any], name: str) -> list[Any]:
         if len({tuple(value.shape) for value in values}) > 1:
             return list(pad_every_axis(values, np.empty, 0, name)[0])
     elif type(first) is dict and all(isinstance(value, Mapping) for value in values):
+        for value in values:
+            if value.keys() != first.keys():  # torch would drop the keys that the first one lacks.
+                raise ValueError(f"{name} must have the same keys in every sample, got {[*first]} and {[*value]}")
         fields = {key: _evened([value[key] for value in values], name) for key in first}
         return [{key: field[at] for key, field in fields.items()} for at in range(len(values))]
     elif all(map(_is_list, values)) and len(set(map(len, values))) > 1:
