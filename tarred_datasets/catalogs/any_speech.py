@@ -11,11 +11,10 @@ from tarred_datasets.catalogs.nemo.listed import ListedCatalog
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import SKIPME, LinePages, Listing, StoredPages
 from tarred_datasets.engine.catalog import Catalog
-from tarred_datasets.engine.lines import FILE_ID, accessors
+from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.engine.tally import Tally
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.formats import columns
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.cache import Stored
@@ -39,6 +38,8 @@ class AsSpeech(ListedCatalog):
 class _CatalogManifest(PagedManifest):
     """Where the summaries leave anything to be found out, the pass that finds it stores the tables too."""
 
+    id_column = FILE_ID
+
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
         stated = rows.summaries
@@ -47,14 +48,6 @@ class _CatalogManifest(PagedManifest):
         else:
             pages = StoredPages(rows.derive_blocks("manifest", "pages", self._write))
         super().__init__(pages, [File(rows.shard_name(0), 0, 0)], None)
-
-    @staticmethod
-    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
-        return accessors(table)
-
-    @staticmethod
-    def file_ids_of(table: pa.Table) -> pa.Array:
-        return columns.whole(table[FILE_ID])
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self._rows.derive(kind, ["as speech", key], build, quiet)
@@ -74,7 +67,7 @@ class _CatalogManifest(PagedManifest):
                 table = _as_lines(self._rows, self._rows.summaries.table(shard), shard)
                 yield Stretch(table, np.zeros(len(table), int), np.full(len(table), float(shard)))
 
-        arrange(stretches(), np.zeros(1, int), self.file_ids_of, writer, {})
+        arrange(stretches(), np.zeros(1, int), self.id_column, writer, {})
 
 
 class _StatedPages(LinePages):

@@ -31,6 +31,7 @@ from tarred_datasets.storage.threads import in_threads
 T = TypeVar("T")
 
 _THREADS = 16  # Remote members that are fetched at once.
+_FAULTS_SHOWN = 20
 _MEMBER = "data"  # The name of a row's one member.
 
 
@@ -45,6 +46,13 @@ def report_damage(damage: str, strict: bool, filtered: dict[str, int]) -> None:
 def report_links(note: str) -> None:
     if note:
         warnings.warn(note, stacklevel=3)
+
+
+def report_faults(faults: pa.Array | pa.ChunkedArray) -> None:
+    """Warn of the clips that are left out, given a message for each."""
+    if len(faults):
+        shown = faults[:_FAULTS_SHOWN].to_pylist()
+        warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *shown]), stacklevel=3)
 
 
 def _looks_wanted(name: str, suffixes: tuple[str, ...], of_tokens: bool) -> bool:

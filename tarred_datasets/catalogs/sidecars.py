@@ -1,24 +1,21 @@
 """A manifest made from the shards themselves, where each clip has its transcript or label beside it."""
 
 import posixpath
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tarred_datasets.catalogs.lengths import STATED
-from tarred_datasets.catalogs.members import report_damage, report_links
+from tarred_datasets.catalogs.members import report_damage, report_faults, report_links
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
 from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
 from tarred_datasets.catalogs.tar_clips import SAMPLE_ID, TarSample, grouped, trusted_durations
-from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.errors import DecodeError, ManifestError
 from tarred_datasets.formats import by_extension, columns
 from tarred_datasets.formats.json_lines import Record
@@ -43,6 +40,8 @@ class SidecarManifest(PagedManifest):
     without, since their batches and stored states depend on their lines.
     """
 
+    id_column = SAMPLE_ID
+
     def __init__(
         self,
         shards: list[File],
@@ -57,24 +56,10 @@ class SidecarManifest(PagedManifest):
         super().__init__(pages, shards, storage.cache, key)
         self.whole_clips = not as_samples or not self.names.keys() & {STATED, SAMPLE_ID}
         if "_fault" in self.names:
-            faults = self.table["_fault"].drop_null()
-            warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *faults[:20].to_pylist()]), stacklevel=2)
+            report_faults(self.table["_fault"].drop_null())
         for damage, links in pages.facts["notes"]:
             report_damage(damage, strict, {})
             report_links(links)
-
-    @staticmethod
-    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
-        field = PagedManifest.accessors_of(table)
-        if SAMPLE_ID in table.column_names:
-            of_sample, of_clip = field[SAMPLE_ID], field[FILE_ID]
-            field[FILE_ID] = lambda line: of_sample(line) or of_clip(line)
-        return field
-
-    @staticmethod
-    def file_ids_of(table: pa.Table) -> pa.Array:
-        ids = PagedManifest.file_ids_of(table)
-        return pc.coalesce(columns.whole(table[SAMPLE_ID]), ids) if SAMPLE_ID in table.column_names else ids
 
     def place(self, line: int) -> str:
         return f"{self.field['audio_filepath'](line)!r} in {self.files[self.file_of(line)].location}"
@@ -151,7 +136,7 @@ def _write(
             )
 
     notes: list[list[str]] = []
-    arrange(stretches(), np.zeros(len(shards), int), SidecarManifest.file_ids_of, writer, {"notes": notes})
+    arrange(stretches(), np.zeros(len(shards), int), SidecarManifest.id_column, writer, {"notes": notes})
 
 
 def _description(sample: TarSample, strict: bool, needed: Sequence[str] | None) -> Record:

@@ -11,6 +11,7 @@ from tarred_datasets.catalogs.lhotse.lines import RECORDING
 from tarred_datasets.catalogs.lhotse.manifest import CutManifest, audio_by_cut, audio_tars
 from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, channel_name
+from tarred_datasets.catalogs.nemo.loose import local_clip
 from tarred_datasets.catalogs.nemo.pages import SKIPME
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.engine.lines import FILE_ID, Line
@@ -19,7 +20,7 @@ from tarred_datasets.errors import ShardError
 from tarred_datasets.formats.tar_index import Index, index_of
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.files import File, describe
+from tarred_datasets.storage.files import File
 from tarred_datasets.storage.member import Span
 
 UNSUPPORTED = "unsupported_cuts"
@@ -112,12 +113,7 @@ class Cuts(ListedCatalog):
         if urls.is_url(path):
             file = self._remote.get(path) or self._remote.remember(path, self._storage.describe(path))
             return Span(file, 0, file.size)
-        try:
-            file = describe(os.path.abspath(path))
-        except (OSError, ValueError) as error:
-            why = getattr(error, "strerror", error)
-            raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
-        return Span(file, 0, file.size)
+        return local_clip(path, line)
 
 
 class _CutRows(ListedRows):

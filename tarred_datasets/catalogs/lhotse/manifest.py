@@ -9,14 +9,13 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from tarred_datasets.catalogs.lhotse.finding import CUTS, Fields, is_tar
 from tarred_datasets.catalogs.lhotse.lines import RECORDING, Unsupported, is_recording, line_of
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import SKIPME, StoredPages
-from tarred_datasets.engine.lines import FILE_ID, accessors
+from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.json_lines import Record, records
@@ -41,6 +40,8 @@ class CutManifest(PagedManifest):
     A cut that cannot be read is an error with `strict`. Without, its line is marked `_skipme` and counted in `refused`.
     """
 
+    id_column = FILE_ID
+
     def __init__(self, shards: list[Fields], storage: Storage, strict: bool) -> None:
         pages = StoredPages(storage.cache.blocks("cuts", [shards, "pages"], partial(_write, shards, storage)))
         super().__init__(pages, [shard[CUTS] for shard in shards], storage.cache, shards)
@@ -60,14 +61,6 @@ class CutManifest(PagedManifest):
                 unread,
                 self.name,
             )
-
-    @staticmethod
-    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
-        return accessors(table)
-
-    @staticmethod
-    def file_ids_of(table: pa.Table) -> pa.Array:
-        return columns.whole(table[FILE_ID])
 
 
 def audio_by_cut(index: Index) -> dict[str, deque[int | None]]:
@@ -160,4 +153,4 @@ def _write(shards: list[Fields], storage: Storage, writer: BlockWriter) -> None:
             raise ManifestError(f"{shards[0][CUTS].location} has no cuts. Check the path, and how it was written.")
 
     reader = _Reader(storage)
-    arrange(stretches(), np.zeros(len(shards), int), CutManifest.file_ids_of, writer, reader.facts)
+    arrange(stretches(), np.zeros(len(shards), int), CutManifest.id_column, writer, reader.facts)

@@ -2,14 +2,14 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tarred_datasets.catalogs.nemo.fields import base_names, with_defaults
+from tarred_datasets.catalogs.nemo.fields import base_names, file_ids_in, with_defaults
 from tarred_datasets.catalogs.nemo.pages import SKIPME
 from tarred_datasets.engine.digests import quick_digest
 from tarred_datasets.engine.keys import RepeatFinder
@@ -37,20 +37,20 @@ class Stretch(NamedTuple):
 def arrange(
     stretches: Iterable[Stretch],
     homes: Ints,
-    file_ids: Callable[[pa.Table], pa.Array],
+    id_column: str | None,
     writer: BlockWriter,
     facts: Mapping[str, Any],
 ) -> None:
     """Write the pages of at least one line. Lines of files with different `homes` are in different groups.
 
-    `facts` is JSON that is stored with them, as it is when the last line has come.
+    `id_column` is the manifest's. `facts` is JSON that is stored with them, as it is when the last line has come.
     """
     groups, types, counts = _Groups(homes), columns.Types(), np.zeros(len(homes), np.int64)
     with SortedSpill(writer.scratch) as spill:
         with RepeatFinder(writer.scratch) as finder:
             for table, files, ids in _joined(stretches):
                 types.add(table)
-                finder.see(file_ids(table))
+                finder.see(file_ids_in(table, id_column))
                 lines = np.arange(len(table)) + counts.sum()
                 spill.add(table.append_column(_LINE, pa.array(lines)), groups.keys(files, ids))
                 counts += np.bincount(files, minlength=len(homes))

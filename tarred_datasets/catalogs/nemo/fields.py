@@ -46,11 +46,21 @@ def file_id(path: str) -> str:
 
 
 def file_ids(paths: pa.Array) -> pa.Array:
-    """`file_id` of each path, from the bytes of the whole column at once."""
+    """`file_id` of each path."""
     return base_names(paths, with_extensions=False)
 
 
+def file_ids_in(table: pa.Table, id_column: str | None) -> pa.Array:
+    """Each line's value in `id_column`, and where it has none, the `file_id` of its path."""
+    given = columns.whole(table[id_column]) if id_column in table.column_names else None
+    if given is not None and not given.null_count:
+        return given
+    of_paths = file_ids(columns.whole(table["audio_filepath"]))
+    return of_paths if given is None else pc.coalesce(given, of_paths)
+
+
 def base_names(paths: pa.Array, with_extensions: bool = True) -> pa.Array:
+    """From the bytes of the whole column at once."""
     _, offsets, data = paths.buffers()
     bounds = np.frombuffer(offsets, np.int64)[paths.offset :][: len(paths) + 1]
     first = bounds.item(0)

@@ -88,13 +88,8 @@ class _JoinedPages(LinePages):
 class _JoinedManifest(PagedManifest):
     def __init__(self, inner: PagedManifest, pages: _JoinedPages, content: object) -> None:
         super().__init__(pages, inner.files, None, content)
-        self._inner, self.whole_clips, self.clips = inner, inner.whole_clips, inner.clips
-
-    def accessors_of(self, table: pa.Table) -> dict[str, columns.Column]:  # type: ignore[override]
-        return self._inner.accessors_of(table)
-
-    def file_ids_of(self, table: pa.Table) -> pa.Array:  # type: ignore[override]
-        return self._inner.file_ids_of(table)
+        self._inner = inner
+        self.whole_clips, self.id_column, self.clips = inner.whole_clips, inner.id_column, inner.clips
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         return self._inner.derive(kind, ["joined", self._content, key], build, quiet)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tarred_datasets.catalogs.nemo.digest import DIGESTED, digest_lines
-from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, is_path_list
+from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS, file_ids_in, is_path_list
 from tarred_datasets.catalogs.nemo.layout import TAR_KEY
 from tarred_datasets.catalogs.nemo.paged import LinePage, PagedManifest
 from tarred_datasets.catalogs.nemo.pages import Listing
@@ -82,7 +82,7 @@ class ListedCatalog(Catalog):
     def table(self, shard: int) -> pa.Table:
         tables = [self.manifest.page(page).table for page in self.pages_of(shard) if self.manifest.pages.sizes[page]]
         table = columns.concatenate(tables or [self.manifest.pages.schema.empty_table()])
-        ids = self.manifest.file_ids_of(table) if len(table) else pa.array([], pa.large_string())
+        ids = file_ids_in(table, self.manifest.id_column) if len(table) else pa.array([], pa.large_string())
         return pa.table({name: table[name] for name in table.column_names} | {FILE_ID: ids})
 
     def summary(self, shard: int) -> Mapping[str, Any]:
@@ -224,7 +224,8 @@ class ListedRows(Rows):
         return self.manifest.pages.schema
 
     def whole_column(self, name: str) -> pa.Array:
-        return self.manifest.file_ids() if name == FILE_ID else self.manifest.table[name].chunk(0)
+        table = self.manifest.table
+        return file_ids_in(table, self.manifest.id_column) if name == FILE_ID else table[name].chunk(0)
 
     def digest(self, rows: Ints | None) -> str:
         return digest_lines(self.manifest, self.entries() if rows is None else self.entries()[rows])

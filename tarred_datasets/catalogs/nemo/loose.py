@@ -1,5 +1,7 @@
 """Manifest lines that each name a file of their own."""
 
+import os
+
 import numpy as np
 
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
@@ -28,9 +30,14 @@ class LooseFiles(ListedCatalog):
         return {AUDIO: self.span_named(shard, line, line["audio_filepath"])}
 
     def span_named(self, shard: int, line: Line, path: str) -> Span:
-        path = line.lines.beside(line.number, path)
-        try:
-            file = describe(path)
-        except OSError as error:
-            raise ShardError(f"{line.place}: {path!r} cannot be opened: {error.strerror}. Check the path.") from None
-        return Span(file, 0, file.size)
+        return local_clip(line.lines.beside(line.number, path), line)
+
+
+def local_clip(path: str, line: Line) -> Span:
+    """The whole of a local file that the line names."""
+    try:
+        file = describe(os.path.abspath(path))
+    except (OSError, ValueError) as error:  # The latter is for a null character.
+        why = getattr(error, "strerror", error)
+        raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
+    return Span(file, 0, file.size)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tarred_datasets.catalogs.nemo.fields import file_id, file_ids, with_defaults
+from tarred_datasets.catalogs.nemo.fields import file_id, with_defaults
 from tarred_datasets.engine.lines import FILE_ID, Lines, accessors
 from tarred_datasets.formats import columns
 from tarred_datasets.formats.json_lines import line_numbers
@@ -28,6 +28,9 @@ class AudioManifest(Lines):
 
     whole_clips = False  # Whether the durations only describe the clips, which are then read to their ends.
 
+    id_column: str | None = None
+    """The column that has the lines' file IDs. A line without one there goes by its path."""
+
     def __init__(self, stored: Stored, files: list[File], cache: Cache | None) -> None:
         """`stored` is from `combine`, with a part for each of `files`. Without a cache, nothing derived is kept."""
         super().__init__(stored, files[0].location)
@@ -43,20 +46,16 @@ class AudioManifest(Lines):
     def field(self) -> dict[str, columns.Column]:
         return self.accessors_of(self.table)
 
-    @staticmethod
-    def accessors_of(table: pa.Table) -> dict[str, columns.Column]:
+    def accessors_of(self, table: pa.Table) -> dict[str, columns.Column]:
+        """`field`, for a table with some of the lines."""
         field = accessors(table)
         path = field["audio_filepath"]
-        field[FILE_ID] = lambda line: file_id(path(line))
+        if self.id_column is not None and self.id_column in table.column_names:
+            given = field[self.id_column]
+            field[FILE_ID] = lambda line: file_id(path(line)) if (own := given(line)) is None else own
+        else:
+            field[FILE_ID] = lambda line: file_id(path(line))
         return field
-
-    @staticmethod
-    def file_ids_of(table: pa.Table) -> pa.Array:
-        return file_ids(columns.whole(table["audio_filepath"]))
-
-    def file_ids(self) -> pa.Array:
-        """The file ID of every line."""
-        return self.file_ids_of(self.table)
 
     def derive(self, kind: str, key: object, build: Callable[[], pa.Table], quiet: bool = False) -> Stored:
         """A table that depends only on these manifests and `key`, from the cache if it can be there."""

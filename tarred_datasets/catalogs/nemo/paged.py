@@ -104,7 +104,7 @@ class PagedManifest(AudioManifest):
                 yield Stretch(self.table[own], files[own], ids[own].astype(float))
 
         def write(writer: BlockWriter) -> None:
-            arrange(stretches(), np.zeros(len(self.files), int), self.file_ids_of, writer, {"regrouped": True})
+            arrange(stretches(), np.zeros(len(self.files), int), self.id_column, writer, {"regrouped": True})
 
         other = copy.copy(self)
         other._use(StoredPages(self.derive_blocks("groups", key, write)))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, path_columns, with_checked_columns
-from tarred_datasets.catalogs.nemo.manifest import AudioManifest, home_of, place_in
+from tarred_datasets.catalogs.nemo.manifest import home_of, place_in
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
 from tarred_datasets.catalogs.nemo.stored_catalog import StoredCatalog
@@ -59,7 +59,7 @@ def as_manifest(
 
 def _write(files: Sequence[File], parse_func: ParseFunc | None, writer: BlockWriter) -> None:
     homes = np.unique([home_of(file.location) for file in files], return_inverse=True)[1]
-    arrange(_checked(files, parse_func, writer.scratch), homes, AudioManifest.file_ids_of, writer, {})
+    arrange(_checked(files, parse_func, writer.scratch), homes, PagedManifest.id_column, writer, {})
 
 
 def _checked(files: Sequence[File], parse_func: ParseFunc | None, scratch: Path | None) -> Iterator[Stretch]:

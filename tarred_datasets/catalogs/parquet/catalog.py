@@ -1,13 +1,12 @@
 """The catalog of Parquet files. Each is a shard."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from tarred_datasets.catalogs.members import report_damage
+from tarred_datasets.catalogs.members import report_damage, report_faults
 from tarred_datasets.catalogs.parquet.finding import find_parquet
 from tarred_datasets.catalogs.parquet.shard import RowMembers, Trust, lines_of, trust_in
 from tarred_datasets.engine.catalog import Catalog
@@ -24,7 +23,6 @@ from tarred_datasets.storage.threads import in_threads
 _VERSION = 1  # Of what the cache holds.
 _THREADS = 8
 _REMEMBERED_SHARDS = 256
-_FAULTS_SHOWN = 20
 
 
 def open_parquet(data: Paths, storage: Storage, strict: bool) -> Catalog | None:
@@ -45,9 +43,7 @@ class ParquetClips(Catalog):
         self._trust: dict[str, Trust] = json.loads(survey.schema.metadata[b"trust"])
         for damage in survey["damage"].drop_null().to_pylist():
             report_damage(damage, strict, {})
-        if faults := survey["faults"].combine_chunks().flatten():
-            shown = faults[:_FAULTS_SHOWN].to_pylist()
-            warnings.warn("\n".join([f"{len(faults)} clip(s) are left out:", *shown]), stacklevel=2)
+        report_faults(survey["faults"].combine_chunks().flatten())
 
     def shards(self) -> list[File]:
         return self._files

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tarred_datasets.catalogs.tokens.block import TokenBlock
 from tarred_datasets.catalogs.tokens.row_counts import row_counts
-from tarred_datasets.catalogs.tokens.stream import TokenBlock, TokenStream
+from tarred_datasets.catalogs.tokens.stream import TokenStream
 from tarred_datasets.engine.catalog import Catalog, Spans
 from tarred_datasets.engine.lines import FILE_ID
 from tarred_datasets.engine.rows import Rows

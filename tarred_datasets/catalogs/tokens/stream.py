@@ -11,9 +11,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 from zlib_ng.zlib_ng import crc32
 
-from tarred_datasets.catalogs.tokens.block import Found as Found
-from tarred_datasets.catalogs.tokens.block import PartRun
-from tarred_datasets.catalogs.tokens.block import TokenBlock as TokenBlock
+from tarred_datasets.catalogs.tokens.block import PartRun, TokenBlock
 from tarred_datasets.catalogs.tokens.cutting import blocks_of, cuts_between
 from tarred_datasets.catalogs.tokens.finding import find_token_files
 from tarred_datasets.catalogs.tokens.groups import REMOTE_THREADS, FileGroup, cache_key, group_starts
