@@ -55,10 +55,11 @@ class HuggingFaceTokenizer:
         """The text of some IDs, without special tokens. A CTC tokenizer does not merge repeated IDs here.
 
         Args:
-            ids: Token IDs, as a list, an array or a tensor with one axis.
+            ids: Token IDs, as a list, an array or a tensor with one axis. Negative ones, such as the -100 that pads
+                labels, are passed over.
         """
         options = {"group_tokens": False} if is_ctc(self._tokenizer) else {}  # Or HELLO would come back as HELO.
-        return str(self._tokenizer.decode(list(map(int, ids)), skip_special_tokens=True, **options))
+        return str(self._tokenizer.decode(real_ids(ids), skip_special_tokens=True, **options))
 
     def _encode_many(self, texts: Sequence[str], threads: int) -> list[list[int]]:
         """The library chooses its own number of threads."""
@@ -70,6 +71,11 @@ class HuggingFaceTokenizer:
 
     def _id(self, *roles: str) -> int:
         return next((i for role in roles if (i := getattr(self._tokenizer, f"{role}_token_id", None)) is not None), -1)
+
+
+def real_ids(ids: Iterable[int]) -> list[int]:
+    """Without padding such as -100 or -1, which no vocabulary has."""
+    return [index for index in map(int, ids) if index >= 0]
 
 
 def is_from_transformers(tokenizer: object) -> bool:

@@ -9,7 +9,7 @@ import sentencepiece
 
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.storage.patterns import PathLike
-from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers
+from tarred_datasets.text.huggingface import HuggingFaceTokenizer, is_from_transformers, real_ids
 from tarred_datasets.text.transformers_parser import TransformersParser
 
 
@@ -121,10 +121,11 @@ class SentencePieceTokenizer:
         """The text of some IDs. Any `special_tokens` are written out, with spaces around them.
 
         Args:
-            ids: Token IDs, as a list, an array or a tensor with one axis.
+            ids: Token IDs, as a list, an array or a tensor with one axis. Negative ones, such as the -100 that pads
+                labels, are passed over.
         """
         names = {index: token for token, index in self._special.items()}
-        runs = itertools.groupby(map(int, ids), names.__contains__)
+        runs = itertools.groupby(real_ids(ids), names.__contains__)
         return " ".join(
             " ".join(names[i] for i in run) if special else self._model.decode(list(run)) for special, run in runs
         )
@@ -186,7 +187,8 @@ class AggregateTokenizer:
         """The text of some IDs, with a space wherever the language changes.
 
         Args:
-            ids: Token IDs, as a list, an array or a tensor with one axis.
+            ids: Token IDs, as a list, an array or a tensor with one axis. Negative ones, such as the -100 that pads
+                labels, are passed over.
         """
 
         def language(index: int) -> str:
@@ -194,5 +196,5 @@ class AggregateTokenizer:
 
         return " ".join(
             self.tokenizers_dict[lang].ids_to_text([index - self.token_id_offset[lang] for index in run])
-            for lang, run in itertools.groupby(map(int, ids), language)
+            for lang, run in itertools.groupby(real_ids(ids), language)
         )

@@ -176,7 +176,7 @@ def test_a_ctc_tokenizer_adds_no_ends_and_keeps_double_letters(tmp_path, wav2vec
     data = with_lines(tmp_path, {"text": "hello all", "lang": "en"}, {"text": ""})
     expected = [wav2vec2.encode("HELLO ALL"), []]
     assert tokens_of(data.dicts(tokenizer=wav2vec2)) == tokens_of(subwords(data, wav2vec2)) == expected
-    assert td.HuggingFaceTokenizer(wav2vec2).ids_to_text(expected[0]) == "hello all"
+    assert td.HuggingFaceTokenizer(wav2vec2).ids_to_text([*expected[0], -100]) == "hello all"
 
 
 def test_characters_that_a_ctc_tokenizer_lacks_are_named_once(tmp_path):

@@ -112,6 +112,14 @@ def test_sentencepiece_round_trips_alone_and_aggregated(tmp_path):
         td.SentencePieceTokenizer(__file__)
 
 
+@pytest.mark.parametrize("padding", [-100, -1])
+def test_negative_padding_has_no_text_and_hides_none(tmp_path, padding):
+    tokenizer = td.SentencePieceTokenizer(train_tokenizer(tmp_path))
+    labels = torch.tensor([padding, *tokenizer.text_to_ids("amber"), padding, *tokenizer.text_to_ids("coast"), padding])
+    assert tokenizer.ids_to_text(labels) == "amber coast"
+    assert td.AggregateTokenizer({"a": tokenizer, "b": tokenizer}).ids_to_text(labels) == "amber coast"
+
+
 @pytest.mark.parametrize("name", ["en", "base", "ru"])
 @pytest.mark.parametrize("labels", [" abc'", "abC", " ABab", [" ", "a", "b", "ab"], None], ids=str)
 @pytest.mark.parametrize(("unk_id", "blank_id", "normalize"), [(-1, -1, True), (0, 1, True), (-1, 0, False)])
