@@ -1,5 +1,6 @@
 """Samples of any kind, from tars in WebDataset's layout."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -46,7 +47,7 @@ class TarredSampleDataset(TarredDataset):
             adds to those decoders or overrides them. A function of `(extension, bytes)` replaces them all.
         lines: The extension of an uncompressed JSON Lines member. Each of its lines becomes a sample, keyed `KEY#N`.
         sample_rate: Resample audio to this rate, and average its channels. It applies only to audio that the built-in
-            decoder reads, so `decode` must be True or a dict.
+            decoder reads, so it gives a warning unless `decode` is True or a dict.
         trust_pickle: Let `pkl`, `pth` and `pt` members hold any object, which lets them run code. By default only plain
             data, arrays and tensors are read.
         shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
@@ -86,6 +87,12 @@ class TarredSampleDataset(TarredDataset):
         self._decode = decode
         self._trust = trust_pickle
         self._rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
+        if self._rate and (decode is False or callable(decode)):
+            warnings.warn(
+                "sample_rate has no effect, since only the built-in decoder resamples. Pass decode=True, or a dict of "
+                "your own decoders for the other extensions.",
+                stacklevel=2,
+            )
         self._lines = lines and _extension(lines)
         if self._lines and self._lines.endswith(("gz", "bz2", "xz", "zst")):
             raise ValueError(f"lines must name a member that is not compressed by itself, got {lines!r}")

@@ -63,6 +63,13 @@ def test_it_is_a_first_stage_of_a_webdataset_pipeline(shards):
     assert len({text for texts, _, _ in ours for text in texts}) == 12
 
 
+@pytest.mark.parametrize("decode", [False, lambda extension, data: data])
+def test_a_sample_rate_that_nothing_heeds_is_warned_of(shards, decode):
+    with pytest.warns(UserWarning, match="sample_rate has no effect.*decode=True"):
+        dataset = td.TarredSampleDataset(shards, decode=decode, sample_rate=8000)
+    assert dataset[0]["wav"] == encode(noise(100, 0))
+
+
 def only_number(sample, context):
     return {"n": sample["seg.cls"]}
 
