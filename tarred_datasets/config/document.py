@@ -68,7 +68,12 @@ class Document:
             for part in path:
                 parent = parent and parent.child(part)
             if parent and last in parent.keys:
-                return parent.child(last)
+                if (section := parent.child(last)) is None and (value := parent.as_written(last)):
+                    raise parent.error(
+                        f"{last} must hold keys and values, or be null, but is a {type(value).__name__}. For several "
+                        "sets, give one section a list of manifests."
+                    )
+                return section
         raise ConfigError(f"{self.name} has no section {name!r}. {self._advice(name)}")
 
     def has(self, name: str) -> bool:
@@ -133,7 +138,7 @@ class Document:
         if not last or not (equals or removes):
             raise ConfigError(f"The override {override!r} must look like key=value, +key=value or ~key.")
         try:
-            holder = self._holder(parent)
+            holder = self._holder(parent, last, adds)
             if holder is None and adds:
                 OmegaConf.update(self.model.node, key.strip().removeprefix("model."), _value(text), merge=False)
             elif holder is not None and removes and last in list(holder.keys()):
@@ -147,10 +152,11 @@ class Document:
         except (OmegaConfBaseException, AttributeError) as error:
             raise ConfigError(f"The override {override!r} cannot be applied: {str(error).splitlines()[0]}") from None
 
-    def _holder(self, path: str) -> Any:
+    def _holder(self, path: str, key: str, adds: bool) -> Any:
         """The node at that path, from the top or else from the model, or None."""
         if not path:
-            return self._top.node
+            is_models = key in self.model.keys and key not in self._top.keys and not (adds or self._is_section())
+            return self.model.node if is_models else self._top.node
         found = OmegaConf.select(self._top.node, path)
         return OmegaConf.select(self.model.node, path) if found is None else found
 

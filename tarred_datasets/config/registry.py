@@ -56,7 +56,7 @@ BUILT_IN: Mapping[str, Builder] = {
     "multi_label": _speech_to_label,
     "translation": _translation,
     "sentence": text_sections.build,
-    "l2r": text_sections.build,
+    "l2r": text_sections.build_windows,
     "tokens": token_sections.build,
 }
 

@@ -147,11 +147,18 @@ class Request:
     def name_each(self, paths: Sequence[Any]) -> list[str]:
         """Names for several validation sets: the section's `name` list, or else the files' own."""
         given = self.section.get("name")
+        stems = [_stem(as_list(path)[0]) for path in paths]
         if isinstance(given, list) and len(given) == len(paths):
             stems = [str(name) for name in given]
-        else:
-            stems = [_stem(as_list(path)[0]) for path in paths]
-        return [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems)]
+        elif isinstance(given, list):
+            warnings.warn(
+                f"In {self.section}, name has {len(given)} entries for {len(paths)} sets, so they are named after "
+                "their files. Give one name for each.",
+                stacklevel=1,
+            )
+        while len(set(stems)) < len(stems):  # A numbered name may be another's own, as `dev_1` of `dev_1.json`.
+            stems = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems)]
+        return stems
 
     def paired(self, first: str, second: str) -> list[tuple[Any, Any]]:
         """The entries of two parallel list keys. The second may be absent."""

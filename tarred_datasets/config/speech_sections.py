@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from tarred_datasets.audio.augment.augmentor import AudioAugmentor
-from tarred_datasets.catalogs.nemo.labels import ASRSpeechLabel, label_keys
+from tarred_datasets.catalogs.nemo.labels import ASRSpeechLabel, label_keys, sort_labels
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.config import lhotse_keys, mix_keys
 from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
-from tarred_datasets.config.section import Keys, names
+from tarred_datasets.config.section import Keys, Section, names
 from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.speech import to_label, to_text
@@ -54,18 +54,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     has_labels = kind in _LABEL_KINDS
     tokenizer = None if has_labels else speech_tokenizer(request)
     own = kind if has_labels else "characters" if tokenizer is None else "subwords"
-    supported = _SHARED | _OWN[own] | CONCAT_KEYS | (_BUCKET_KEYS if in_buckets else names(""))
-    supported = (
-        supported if tarred else (supported | {"max_utts"}) - {"tarred_audio_filepaths", "tarred_shard_strategy"}
-    )
-    if kind == "classification" and section.get("vad_stream"):
-        supported |= _WINDOW_KEYS
-    # Without use_lhotse, NeMo ignores Lhotse's keys too. A source of data must not go unnoticed, though.
-    section.check(
-        COMMON
-        | mix_keys.known(request.training)
-        | Keys(supported, ALL_KEYS | lhotse_keys.NAMES - {"input_cfg"}, {"is_audio_pair": False, "input_cfg": None})
-    )
+    section.check(COMMON | mix_keys.known(request.training) | _keys(section, own, in_buckets))
     if not (section.get("tarred_audio_filepaths") if tarred else manifests):
         raise section.error("manifest_filepath is needed or, with is_tarred, tarred_audio_filepaths. Set it.")
     if not section.get("is_concat"):
@@ -87,6 +76,19 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         }
     whole = [(manifests, section.get("tarred_audio_filepaths") if tarred else None)]
     return _loader(request, kind, make, _entries(request, tarred) if section.get("is_concat") else whole)
+
+
+def _keys(section: Section, own: str, in_buckets: bool) -> Keys:
+    supported = _SHARED | _OWN[own] | CONCAT_KEYS
+    if in_buckets:
+        supported |= _BUCKET_KEYS
+    if not section.get("is_tarred"):
+        supported = (supported | {"max_utts"}) - {"tarred_audio_filepaths", "tarred_shard_strategy"}
+    if own == "classification" and section.get("vad_stream"):
+        supported |= _WINDOW_KEYS
+    # Without use_lhotse, NeMo ignores Lhotse's keys too. A source of data must not go unnoticed, though.
+    inert = ALL_KEYS | (lhotse_keys.NAMES - {"input_cfg"})
+    return Keys(supported, inert, {"is_audio_pair": False, "input_cfg": None})
 
 
 def sample_rate(request: Request, default: int | None = None) -> int:
@@ -149,19 +151,13 @@ def _text_maker(request: Request, kind: str, tokenizer: Any) -> Make:
 
 def _label_maker(request: Request, kind: str) -> Make:
     section, get = request.section, request.section.get
-    labels, train = labels_of(request), request.model.child("train_ds") or section
-    if labels is None and kind != "multi_label" and not get("is_regression_task"):
-        # From all of the training manifests, so that every bucket and every validation set numbers them alike.
-        manifests, labels = train.peek("manifest_filepath"), train.peek("labels")
-        if not (labels or manifests):
-            raise section.error("the classes are those of train_ds, which names no manifest. Set that, or give labels.")
-        labels = labels or ASRSpeechLabel(read_manifest(manifests, request.storage)).uniq_labels
+    is_regression = bool(get("is_regression_task") or request.model.peek("is_regression_task"))
+    labels = labels_of(request)
+    if labels is None and not is_regression:
+        labels = _training_pieces(request) if kind == "multi_label" else _training_classes(request)
     audio = {"sample_rate": sample_rate(request), "int_values": get("int_values", False)}
     audio["augmentor"] = augmentor_in(request.storage, get("augmentor"))
-    options: dict[str, Any] = {
-        "labels": labels,
-        "is_regression_task": bool(get("is_regression_task") or request.model.peek("is_regression_task")),
-    }
+    options: dict[str, Any] = {"labels": labels, "is_regression_task": is_regression}
     if kind == "multi_label":
         options |= audio | section.given(names("trim_silence delimiter normalize_audio_db"))
         return partial(to_label.TarredAudioToMultiLabelDataset, **options)
@@ -170,6 +166,36 @@ def _label_maker(request: Request, kind: str) -> Make:
         return partial(to_label.TarredAudioToClassificationLabelDataset, **options)
     windows: dict[str, Any] = {"shift_length_in_sec": 0.075} | section.given(_WINDOW_KEYS)
     return partial(to_label.TarredAudioToSpeechLabelDataset, **options, **windows)
+
+
+def _training_classes(request: Request) -> list[Any]:
+    """From all of the training manifests, so that every bucket and every validation set numbers them alike."""
+    train = request.model.child("train_ds") or request.section
+    if labels := train.peek("labels"):
+        return list(labels)
+    if not (manifests := train.peek("manifest_filepath")):
+        raise request.section.error(
+            "the classes are those of train_ds, which names no manifest. Set that, or give labels."
+        )
+    return ASRSpeechLabel(read_manifest(manifests, request.storage)).uniq_labels
+
+
+def _training_pieces(request: Request) -> list[Any] | None:
+    """The classes that a multi-label training set finds in the lines that it keeps, for the other sets to share."""
+    if request.training or (train := request.model.child("train_ds")) is None:
+        return None
+    if labels := train.peek("labels"):
+        return list(labels)
+    if not (manifests := train.peek("manifest_filepath")):
+        return None
+    kept = ASRSpeechLabel(
+        read_manifest(manifests, request.storage),
+        min_duration=train.get("min_duration"),
+        max_duration=train.get("max_duration"),
+        max_number=None if train.get("is_tarred") else train.get("max_utts"),
+    )
+    delimiter = train.get("delimiter")
+    return sort_labels([piece for label in kept.coded.distinct for piece in to_label.split_label(label, delimiter)])
 
 
 def _entries(request: Request, tarred: bool) -> list[tuple[Any, Any]]:

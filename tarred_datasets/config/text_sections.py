@@ -8,7 +8,7 @@ from typing import Any
 
 from tarred_datasets.catalogs.tokens.metadata import FORMAT_VERSION, Metadata
 from tarred_datasets.config import mix_keys
-from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.config.tokenizers import text_tokenizer
 from tarred_datasets.datasets.base import TarredDataset
@@ -20,7 +20,8 @@ from tarred_datasets.engine.subsets import counting
 from tarred_datasets.packing.text.files import TEXTS
 from tarred_datasets.packing.text.packer import pack_text, pack_translation
 from tarred_datasets.storage.urls import shown
-from tarred_datasets.text.any_tokenizer import fingerprint, pieces_of
+from tarred_datasets.text.any_tokenizer import id_of
+from tarred_datasets.text.encoding import Encoder
 
 _TARRED = names("metadata_file tar_files tar_shuffle_n shard_strategy trust_pickle")
 _PLAIN = names("src_file_name tgt_file_name file_name tokens_in_batch clean max_seq_length num_samples")
@@ -36,16 +37,9 @@ _INERT = names(
 
 
 def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
-    if kind == "l2r":
-        return _windows(request)
     section, get, pairs = request.section, request.section.get, kind == "translation"
-    tarred = get("use_tarred_dataset") or get("dataset_type") == "tarred"
-    supported = (
-        (_TARRED | {"tokens_in_batch"} if tarred else _PLAIN) | CONCAT_KEYS | names("use_tarred_dataset dataset_type")
-    )
-    supported -= names("" if get("clean") else "max_seq_length")
-    own = Keys(supported | (_PAIRS if pairs else names("")), _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
-    section.check(COMMON | mix_keys.known(request.training) | own)
+    tarred = bool(get("use_tarred_dataset")) or get("dataset_type") == "tarred"
+    section.check(COMMON | mix_keys.known(request.training) | _keys(pairs, tarred, bool(get("clean"))))
     if get("dataset_type", "text") not in ("tarred", "text"):
         raise section.error(f"dataset_type must be tarred or text, got {get('dataset_type')!r}.")
     tokenizers = [
@@ -77,20 +71,29 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         datasets.append(dataset if tarred else _as_packed(request, dataset, first))
 
     def loader(dataset: Dataset) -> Loader:
-        defaults = {"num_workers": 2} | (
-            {} if dataset.engine_traits.whole_batches else {"batch_tokens": get("tokens_in_batch", 512)}
-        )
-        # NeMo shuffles tarred batches by tar_shuffle_n, whatever shuffle says, which its own configs set to false.
-        return request.loader(
-            dataset, defaults | ({"shuffle": request.training and dataset.shuffle_n > 0} if tarred else {})
-        )
+        defaults: dict[str, Any] = {"num_workers": 2}
+        if not dataset.engine_traits.whole_batches:
+            defaults["batch_tokens"] = get("tokens_in_batch", 512)
+        if tarred:  # NeMo shuffles these by tar_shuffle_n, whatever shuffle says, which its own configs set to false.
+            defaults["shuffle"] = request.training and dataset.shuffle_n > 0
+        return request.loader(dataset, defaults)
 
     if several and not request.training:
         return dict(zip(request.name_each(get(key)), map(loader, datasets), strict=True))
     return loader(request.concat(datasets) if len(datasets) > 1 or request.wants_mix else datasets[0])
 
 
-def _windows(request: Request) -> Loader:
+def _keys(pairs: bool, tarred: bool, clean: bool) -> Keys:
+    supported = CONCAT_KEYS | names("use_tarred_dataset dataset_type")
+    supported |= _TARRED | {"tokens_in_batch"} if tarred else _PLAIN
+    if pairs:
+        supported |= _PAIRS
+    if not clean:
+        supported -= {"max_seq_length"}
+    return Keys(supported, _INERT | _TARRED | _PLAIN, {"min_seq_length": 1})
+
+
+def build_windows(request: Request, kind: str) -> Loader:
     section, get = request.section, request.section.get
     section.check(COMMON | Keys(_WINDOWS, _INERT | {"tarred_metadata_path"}))
     shared, tokenizer = request.model.child("dataset") or section, text_tokenizer(request, "tokenizer")
@@ -127,16 +130,15 @@ def _prepend_ids(request: Request, tokenizer: Any, count: int) -> list[Any]:
     """The section's own, or for a multilingual model the ID of each target language's `<xx>` token."""
     ids, languages = request.section.get("prepend_id"), request.model.peek("tgt_language")
     if ids is None and request.model.peek("multilingual") and isinstance(languages, list):
-        pieces = pieces_of(tokenizer) or list(getattr(tokenizer, "vocab", ()))
-        tags = [f"<{language}>" for language in languages]
-        if absent := [tag for tag in tags if tag not in pieces]:
+        ids = [id_of(tokenizer, f"<{language}>") for language in languages]
+        if None in ids:
+            absent = languages[ids.index(None)]
             raise request.section.error(
-                f"the encoder's tokenizer has no token {absent[0]}. Give prepend_id for each dataset."
+                f"the encoder's tokenizer has no token <{absent}>. Give prepend_id for each dataset."
             )
-        ids = list(map(pieces.index, tags))
     if isinstance(ids, list) and len(ids) != count:
         raise request.section.error(f"there are {count} datasets, but {len(ids)} target languages or prepend_ids.")
-    return as_list(ids) if isinstance(ids, list) else [ids] * count
+    return ids if isinstance(ids, list) else [ids] * count
 
 
 def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windows: bool = False) -> Path:
@@ -146,10 +148,8 @@ def _pack_plain(request: Request, paths: list[Any], tokenizers: list[Any], windo
         raise request.section.error("a file name is missing. Translation needs src_file_name and tgt_file_name.")
     tokenizers = tokenizers[::-1] if get("reverse_lang_direction") else tokenizers
     options: dict[str, Any] = {"max_tokens": get("max_seq_length", 512) if get("clean") and not windows else None}
-    ends = [
-        [fingerprint(own), *(getattr(own, f"{name}_id", None) for name in ("bos", "eos", "pad"))] for own in tokenizers
-    ]
-    key = [FORMAT_VERSION, [request.storage.find(path, TEXTS) for path in paths], ends, options]
+    sides = [Encoder(own, is_target=side == 1, stands_alone=True).describe() for side, own in enumerate(tokenizers)]
+    key = [FORMAT_VERSION, [request.storage.find(path, TEXTS) for path in paths], sides, options]
     pack: Callable[..., object] = pack_translation if len(paths) == 2 else pack_text
     named = dict(zip(("tokenizer", "tgt_tokenizer"), tokenizers, strict=False))
     pack_into = partial(pack, *paths, storage_options=get("storage_options"), **named, **options)

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tarred_datasets.text.characters import CharParser
@@ -29,7 +29,7 @@ _PROBE = (
 
 
 def pieces_of(tokenizer: Any) -> list[str] | None:
-    """The vocabulary in the order of its IDs, or None if the tokenizer is not one of ours."""
+    """The vocabulary and then any special tokens, or None for a tokenizer of others. Stored fingerprints hash it."""
     return tokenizer._pieces() if isinstance(tokenizer, SentencePieceTokenizer | HuggingFaceTokenizer) else None
 
 
@@ -41,6 +41,16 @@ def vocabulary_of(parser: object) -> tuple[str, ...] | None:
         return vocabulary_of(parser._tokenizer)
     pieces = all_pieces(parser) if is_from_transformers(parser) else pieces_of(parser)
     return None if pieces is None else tuple(pieces)
+
+
+def id_of(tokenizer: Any, piece: str) -> int | None:
+    """None if the tokenizer lacks that piece, or does not tell its vocabulary."""
+    if isinstance(tokenizer, SentencePieceTokenizer) and piece in tokenizer._special:
+        return tokenizer._special[piece]
+    vocabulary = vocabulary_of(tokenizer) or getattr(tokenizer, "vocab", ())
+    if piece not in vocabulary:
+        return None
+    return int(vocabulary[piece]) if isinstance(vocabulary, Mapping) else list(vocabulary).index(piece)
 
 
 def encode_many(tokenizer: Any, texts: Sequence[str], threads: int) -> list[list[int]]:

@@ -259,6 +259,37 @@ def test_label_kinds_are_inferred_and_validation_shares_the_training_labels(tmp_
         td.from_config(config, labels=["a"])
 
 
+def test_multi_label_validation_numbers_the_classes_as_training_does(tmp_path):
+    labels = ["b,d", "c", "a"]
+    train = corpus(tmp_path / "t", [3], seconds=lambda i: (i + 1) / 8, extra=lambda i: {"label": labels[i]})
+    valid = corpus(tmp_path / "v", [1], extra=lambda i: {"label": "d,c"})
+    config = {
+        "train_ds": section(train, labels=None, delimiter=",", max_duration=0.3),
+        "validation_ds": section(valid, labels=None, delimiter=","),
+    }
+    assert td.from_config(config).dataset.labels == ["b", "c", "d"]
+    assert next(iter(td.from_config(config, "validation_ds")))[2].tolist() == [[2, 1]]
+    listed = td.from_config(config, "validation_ds", overrides=["train_ds.labels=[d,c,b]"])
+    assert next(iter(listed))[2].tolist() == [[0, 1]]
+
+
+def test_every_validation_set_gets_a_name_of_its_own(parts):
+    named = td.from_config({"test_ds": section(*parts, name=["dev", "dev", "dev_1"])}, "test_ds")
+    assert [len(loader.dataset) for loader in named.values()] == [12, 6, 5]
+    with pytest.warns(UserWarning, match="name has 2 entries for 3 sets"):
+        assert len(td.from_config({"test_ds": section(*parts, name=["a", "b"])}, "test_ds")) == 3
+
+
+def test_a_section_that_is_no_mapping_is_not_taken_for_null(parts):
+    with pytest.raises(td.ConfigError, match="validation_ds must hold keys and values, or be null, but is a list"):
+        td.from_config({"validation_ds": [section(parts[0]), section(parts[1])]}, "validation_ds")
+
+
+def test_an_override_of_the_models_own_key_needs_no_prefix(parts):
+    config = {"model": {"sample_rate": RATE, "train_ds": section(parts[0], sample_rate=None)}}
+    assert td.from_config(config, overrides=["sample_rate=8000"]).dataset.featurizer.sample_rate == 8000
+
+
 def source(part, **keys):
     return {"type": "nemo_tarred"} | files(part) | keys
 

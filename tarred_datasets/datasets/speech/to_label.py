@@ -60,7 +60,7 @@ class _TarredAudioLabelDataset(SpeechDataset):
             catalog.manifest,
             min_duration=min_duration,
             max_duration=max_duration,
-            max_number=max_utts,
+            max_number=arguments.whole("max_utts", max_utts or 0),
             index_by_file_id=True,
         )
         self._read_from(catalog, self.collection, featurizer, trim)
@@ -330,6 +330,11 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
         return *pad(audio, np.float32, allocate), *pad(labels, self._dtype, allocate), *further_fields(further)
 
     def _pieces(self, label: Any) -> list[Any]:
-        if isinstance(label, str):
-            return label.split(self.delimiter or None) if label else []
-        return label if isinstance(label, list) else [label]
+        return split_label(label, self.delimiter)
+
+
+def split_label(label: Any, delimiter: str | None) -> list[Any]:
+    """The several labels of one line."""
+    if isinstance(label, str):
+        return label.split(delimiter or None) if label else []
+    return label if isinstance(label, list) else [label]

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 import torch
 
+from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.catalogs.nemo.audio_text import ASRAudioText, AudioText, AudioTextByFields
 from tarred_datasets.catalogs.opening import Data, open_speech
@@ -89,7 +90,7 @@ class _TarredAudioToTextDataset(SpeechDataset):
             parser=parser,
             min_duration=min_duration,
             max_duration=max_duration,
-            max_number=max_utts,
+            max_number=arguments.whole("max_utts", max_utts or 0),
             index_by_file_id=True,
         )
         self._read_from(catalog, self.collection, featurizer, trim)
