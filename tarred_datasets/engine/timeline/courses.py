@@ -109,13 +109,7 @@ class Courses:
         return self._itinerary(self._marks[seat], seat)
 
     def whole_pass(self, epoch: int, seat: Seat) -> Itinerary:
-        steps = self.at_epoch(epoch).pass_for(seat)
-        if steps.is_whole:
-            return steps
-        origin = self.journey.mark_for(seat, self.now, self.underway).origin
-        if self.journey.steps is None and origin.epoch == epoch and origin.starts_epoch:
-            return self._itinerary(Mark(origin), seat)
-        return self._itinerary(self._walked(Mark(self.journey.course(seat).fresh()), epoch, seat), seat)
+        return self.at_epoch(epoch).pass_for(seat)
 
     def at_epoch(self, epoch: int) -> "Courses":
         return replace(self, target=epoch)
@@ -133,13 +127,13 @@ class Courses:
         records = dict(zip(journey.names, makeup.records(data.columns, costs), strict=True))
         places = Places(
             {**records, **journey.retired},
-            len(records),
-            now,
-            makeup.sources.rows,
-            makeup.recipe.size,
-            bool(taken) or not steps.is_whole,
-            makeup.by_summaries,
-            journey.steps,
+            present=len(records),
+            now=now,
+            rows=makeup.sources.rows,
+            size=makeup.recipe.size,
+            is_begun=bool(taken) or not steps.is_whole,
+            by_summaries=makeup.by_summaries,
+            steps=journey.steps,
             course=self._underway(mark, seat),
             length=makeup.dataset.engine_traits.refit_length,
         )
@@ -166,16 +160,16 @@ class Courses:
         return Itinerary(self.journey.course(seat), mark, seat, self.journey.steps)
 
     def _start_of(self, epoch: int, seat: Seat, own: Mark) -> Mark:
-        """From the latest place that is known before it. That keeps the sources' places whenever it can."""
-        for mark in (own, self.journey.mark_for(seat, self.journey.start, self.journey.underway)):
-            if self._itinerary(mark, seat).epoch <= epoch:
-                return self._walked(mark, epoch, seat)
-        return self._walked(Mark(self.journey.course(seat).fresh()), epoch, seat)
-
-    def _walked(self, mark: Mark, epoch: int, seat: Seat) -> Mark:
-        steps = self._itinerary(mark, seat)
-        if steps.epoch == epoch:
-            return mark
-        if self.journey.steps:
-            return steps.mark_after(epoch * self.journey.steps - steps.first)
-        return Mark(self.journey.course(seat).epoch_start(mark.origin, epoch))
+        """From the latest known mark that is not past it. That keeps the sources' places whenever it can."""
+        journey, course = self.journey, self.journey.course(seat)
+        loaded = journey.mark_for(seat, journey.start, journey.underway)
+        known = (own, Mark(own.origin), loaded, Mark(loaded.origin), Mark(course.fresh()))
+        for mark in known:
+            steps = self._itinerary(mark, seat)
+            if steps.epoch == epoch and steps.is_whole:
+                return mark
+            if steps.epoch < epoch:
+                break
+        if journey.steps:
+            return steps.mark_after(epoch * journey.steps - steps.first)
+        return Mark(course.epoch_start(mark.origin, epoch))

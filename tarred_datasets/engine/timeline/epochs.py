@@ -87,8 +87,16 @@ class Epochs:
             due = {name: (epoch + 1) * share - places[name].used for name, share in shares}
             position = replace(position, due=due, step=steps.steps_before(taken))
         records = dict(zip(makeup.names, makeup.records(state.data.columns, state.costs), strict=True))
-        extent = makeup.sources.rows, makeup.recipe.size
-        return Places(records, len(records), position, *extent, bool(state.history), False, None, is_rounded_up)
+        return Places(
+            records,
+            present=len(records),
+            now=position,
+            rows=makeup.sources.rows,
+            size=makeup.recipe.size,
+            is_begun=bool(state.history),
+            by_summaries=False,
+            is_rounded_up=is_rounded_up,
+        )
 
     def consumed(self, seat: Seat, steps: Steps, taken: int) -> Consumed:
         if seat.salt:  # So that all ranks agree.

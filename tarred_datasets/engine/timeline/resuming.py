@@ -221,8 +221,10 @@ def _recounted(journey: Journey, seat: Seat) -> Position:
     if journey.makeup.mix is not None:
         return replace(now, epoch=sum(place.used for place in now.places.values()) // size, step=0)
     # The epochs of one dataset are its laps, so the lap that is begun is finished.
+    now = changes.with_later_laps_returned(now, journey.surveyor)
     ((name, place),) = now.places.items()
-    if place.frontier % size == 0 and now.scrap is None:
-        return replace(now, epoch=place.frontier // size, step=0)
     laps = ceil_div(place.frontier, size)
-    return replace(now, epoch=laps - 1, step=0, due={name: laps * size - place.used})
+    due = laps * size - place.used
+    if not due and now.scrap is None:
+        return replace(now, epoch=laps, step=0)
+    return replace(now, epoch=laps - 1, step=0, due={name: due})

@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
+from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import Corpora
-from tarred_datasets.plan.course.places import Place
+from tarred_datasets.plan.course.places import Place, edges_of
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import Recipe
 from tarred_datasets.plan.course.surveyor import Surveyor
@@ -21,6 +25,26 @@ def with_rounds_returned(position: Position, surveyor: Surveyor) -> Position:
     assert isinstance(plan, WindowedLeg)
     returned = position.after_returning(plan.spots_from(scrap.rounds.stop))
     return replace(returned, scrap=scrap if scrap.rounds else None)
+
+
+def with_later_laps_returned(position: Position, surveyor: Surveyor) -> Position:
+    """Where one dataset's scrap has draws of several laps, as in a run by steps, they all go back to the source.
+
+    That cannot be done under `replicate`, where each rank has left other draws, nor on large data, where no rank lists
+    a whole lap.
+    """
+    scrap, ((name, corpus),) = position.scrap, surveyor.corpora.named.items()
+    if scrap is None or scrap.leg.setup.replicate or corpus.lap_size >= sizes.LARGE:
+        return position
+    left, size = surveyor.draws_left(scrap), corpus.lap_size
+    stop = ceil_div(position.places[name].frontier, size)
+    first = int(left.min(initial=stop * size)) // size
+    if first >= stop - 1:
+        return position
+    laps = corpus.laps(position.seed, first, stop)
+    draws = corpus.rows_in(laps.starts, laps.stops) + np.repeat(laps.occurrences, laps.stops - laps.starts) * size
+    spots = first * size + np.flatnonzero(np.isin(draws, left))
+    return replace(position.after_returning({name: edges_of(spots)}), scrap=None)
 
 
 def without_sources(position: Position, gone: set[str], surveyor: Surveyor) -> tuple[Position, bool]:

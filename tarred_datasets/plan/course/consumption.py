@@ -27,8 +27,7 @@ class Consumption:
         self._left: Ints = NO_SPOTS
         self._is_exact = corpora.rows < sizes.LARGE and not (scrap and scrap.leg.rounds)
         if scrap is not None and not scrap.leg.rounds:
-            leftovers = surveyor.leftovers(scrap, scrap.leg.setup, 0)
-            self._left = leftovers.take(0, leftovers.measure)
+            self._left = surveyor.draws_left(scrap)
             counts = np.bincount(corpora.numbers_of(self._left), minlength=len(corpora.named))
             self._owed = Counter(dict(zip(corpora.named, counts.tolist(), strict=True)))
         else:

@@ -26,10 +26,7 @@ def at_other_length(
     position: Position, old_length: int, new_length: int, old: Surveyor, new: Corpora, rows_left: RowsLeft
 ) -> Position:
     position = with_rounds_returned(position, old)
-    left = NO_SPOTS
-    if position.scrap is not None:
-        leftovers = old.leftovers(position.scrap, position.scrap.leg.setup, 0)
-        left = leftovers.take(0, leftovers.measure)
+    left = NO_SPOTS if position.scrap is None else old.draws_left(position.scrap)
     source_of_left = old.corpora.numbers_of(left)
     places, rests = dict(position.places), dict(position.rests)
     surplus, carried, due = dict(position.surplus), dict(position.carried), dict(position.due or {})

@@ -77,8 +77,7 @@ class Places(NamedTuple):
             "rests": _rests_to_json(self.now.rests),
         }
         stored = {key: value for key, value in stored.items() if value}
-        # Its numbers only mean something together, and one that is wrong would lose samples in silence.
-        return stored | {"check": zlib.crc32(json.dumps(stored, sort_keys=True).encode())}
+        return stored | {"check": _check_of(stored)}
 
     @classmethod
     def from_json(cls, stored: Any) -> "Places":
@@ -102,9 +101,16 @@ class Places(NamedTuple):
             course,
             arguments.whole("length", stored["length"], 1) if "length" in stored else None,
         )
-        if places.to_json()["check"] != stored["check"]:
+        # Written anew, they have the decimal points that a JSON tool may drop, but zlib-ng packs them unlike zlib.
+        if stored["check"] != places.to_json()["check"] and stored["check"] != _check_of(stored):
             raise ValueError("its places have been changed")
         return places
+
+
+def _check_of(stored: Mapping[str, Any]) -> int:
+    """The numbers only mean something together, and one that is wrong would lose samples in silence."""
+    content = {key: value for key, value in stored.items() if key != "check"}
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def _course_to_json(course: Underway, names: Sequence[str]) -> list[Any]:

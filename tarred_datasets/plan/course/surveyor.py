@@ -57,6 +57,11 @@ class Surveyor:
     def leftovers(self, scrap: Scrap, setup: Setup, salt: int, without: frozenset[str] = frozenset()) -> Leftovers:
         return Leftovers(scrap, self.replay(scrap.leg, salt, without | scrap.without), self.gauge(setup))
 
+    def draws_left(self, scrap: Scrap) -> Ints:
+        """All that a scrap holds, which takes a replay of all its windows. Under `replicate`, the first rank's."""
+        leftovers = self.leftovers(scrap, scrap.leg.setup, 0)
+        return leftovers.take(0, leftovers.measure)
+
     def _plan(self, leg: Leg, salt: int, leftovers: Leftovers | None, without: frozenset[str]) -> LegPlan:
         gauge, named = self.gauge(leg.setup), self.corpora.named
         present = {
