@@ -35,7 +35,7 @@ def test_a_clips_features_do_not_depend_on_its_batch_mates(name):
 def test_the_whole_batch_path_for_accelerators_agrees(options, monkeypatch):
     module = td.AudioToMelSpectrogramPreprocessor(**options).eval()
     expected = module(AUDIO, LENGTHS)
-    monkeypatch.setattr(module, "_groups", lambda count, one_by_one: [slice(count)])
+    monkeypatch.setattr("tarred_datasets.audio.features.mel.row_groups", lambda audio: [slice(None)])
     torch.testing.assert_close(module(AUDIO, LENGTHS), expected, rtol=0, atol=1e-4)
 
 
@@ -43,6 +43,42 @@ def test_log_mel_has_nemos_shape_and_finds_a_tone():
     module = td.AudioToMelSpectrogramPreprocessor(normalize=None)
     features, frames = module(input_signal=torch.from_numpy(tone(1, 974))[None], length=torch.tensor([16000]))
     assert (features.shape, frames.tolist(), int(features[0, :, 50].argmax())) == ((1, 64, 112), [100], 20)
+
+
+@pytest.mark.parametrize("off", ["NA", "None", "none", "off", "", False])
+def test_each_way_in_which_configs_turn_normalisation_off(off):
+    plain, own = (td.AudioToMelSpectrogramPreprocessor(normalize=value).eval() for value in (None, off))
+    assert_same(own(AUDIO, LENGTHS), plain(AUDIO, LENGTHS))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("normalize", "per_features"),
+        ("normalize", "Per_Feature"),
+        ("normalize", True),
+        ("normalize", {"fixed_mean": [0], "std": [1]}),
+        ("window", "han"),
+        ("log_zero_guard_type", "clip"),
+        ("log_zero_guard_value", "epsilon"),
+        ("mel_norm", "htk"),
+        ("lowfreq", 8000),
+    ],
+    ids=str,
+)
+def test_a_wrong_choice_is_refused_when_log_mel_is_built(name, value):
+    with pytest.raises(ValueError, match=f"^{name} must be"):
+        td.AudioToMelSpectrogramPreprocessor(**{name: value})
+
+
+@pytest.mark.slow
+def test_a_wrong_choice_is_refused_when_torchaudios_features_are_built():
+    peer("torchaudio")
+    with pytest.raises(ValueError, match=r"^window_type must be one of .*'hanning'"):
+        td.KaldiFbank(window_type="hann")
+    for name, value in [("window", "han"), ("norm", "orto"), ("lowfreq", 8000)]:
+        with pytest.raises(ValueError, match=f"^{name} must be"):
+            td.AudioToMFCCPreprocessor(**{name: value})
 
 
 @pytest.mark.slow

@@ -9,13 +9,22 @@ from torch import Tensor
 from tarred_datasets import arguments
 from tarred_datasets.errors import ConfigError
 
-WINDOWS: dict[str, Callable[..., Tensor]] = {
+_WINDOWS: dict[str, Callable[..., Tensor]] = {
     "hann": torch.hann_window,
     "hamming": torch.hamming_window,
     "blackman": torch.blackman_window,
     "bartlett": torch.bartlett_window,
     "none": lambda size, periodic=False: torch.ones(size),
 }
+
+
+def window_named(window: str | None) -> Callable[..., Tensor]:
+    return _WINDOWS[arguments.one_of("window", window or "none", _WINDOWS)]
+
+
+def check_band(lowfreq: float, highfreq: float | None, rate: int) -> None:
+    if not lowfreq < (high := highfreq or rate / 2):
+        raise ValueError(f"lowfreq must be below highfreq, which is {high:g} Hz, got {lowfreq!r}")
 
 
 def samples_of(name: str, seconds: float | None, samples: int | None, rate: int) -> int:
@@ -34,6 +43,18 @@ def check_batch(input_signal: Tensor, length: Tensor) -> None:
     if input_signal.ndim != 2 or length.shape != input_signal.shape[:1]:
         shapes = f"{list(input_signal.shape)} and {list(length.shape)}"
         raise ValueError(f"Features need mono audio [B, T] and its lengths [B], got {shapes}")
+
+
+def row_groups(audio: Tensor) -> list[slice]:
+    """The rows to compute together. On a CPU that is one: no padding is transformed, and the work stays in cache."""
+    return [slice(row, row + 1) for row in range(len(audio))] if audio.device.type == "cpu" else [slice(None)]
+
+
+def energies(padded: Tensor, window: Tensor, hop: int, frames: int) -> Tensor:
+    """The squared magnitudes of the first frames of audio [B, T], as [B, frames, bins]."""
+    spectrum = torch.fft.rfft(padded.unfold(1, len(window), hop)[:, :frames] * window.float())
+    squares = torch.view_as_real(spectrum).square_()
+    return squares[..., 0] + squares[..., 1]
 
 
 def stack(features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

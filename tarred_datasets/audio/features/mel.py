@@ -9,11 +9,15 @@ from torch import Tensor, nn
 
 from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
-from tarred_datasets.audio.features.base import WINDOWS, check_batch, samples_of
+from tarred_datasets.audio.features.base import check_band, check_batch, energies, row_groups, samples_of, window_named
 from tarred_datasets.engine.deferred import Array
 
 _DEVIATION_GUARD = 1e-5
 _GUARDS = {"tiny": torch.finfo(torch.float32).tiny, "eps": torch.finfo(torch.float32).eps}
+_AXES = {"per_feature": (1,), "all_features": (1, 2)}  # Of [B, frames, F], over which each way normalises.
+_FIXED = ("fixed_mean", "fixed_std")
+# NeMo takes any other word for "off", so a misspelling passes there. Its own configs say "NA" or "None".
+_OFF = ("na", "n/a", "none", "null", "no", "off", "false")
 # Slaney's mel scale is linear up to a knee and logarithmic above it.
 _KNEE_HERTZ = 1000.0
 _KNEE_MELS = 15.0
@@ -39,7 +43,7 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         window: "hann", "hamming", "blackman", "bartlett", or "none" or None for a rectangle.
         normalize: "per_feature" gives each band of a clip a mean of 0 and a deviation of 1, and "all_features" does so
             for all bands together. A mapping with `fixed_mean` and `fixed_std` gives the values to use for each band.
-            None, or any other string, turns normalisation off.
+            None turns normalisation off, and so do NeMo's "NA" and "None".
         n_fft: The size of the Fourier transform. By default it is the smallest power of two that holds a frame.
         preemph: The coefficient of pre-emphasis, or None for none.
         features: The number of mel bands.
@@ -105,22 +109,23 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         self.n_fft = arguments.whole("n_fft", n_fft or 1 << (self.win_length - 1).bit_length(), self.win_length)
         self._edge = (self.n_fft - self.hop_length if exact_pad else self.n_fft) // 2
         self._exact_pad = exact_pad
-        self._normalize = normalize
+        self._normalize = _normalisation(normalize)
         self._preemph = preemph
         self._dither = dither
         self._power = mag_power
         self._log = arguments.one_of("log_zero_guard_type", log_zero_guard_type, ("add", "clamp")) if log else None
-        self._guard = float(_GUARDS.get(str(log_zero_guard_value), log_zero_guard_value))
+        self._guard = _guard(log_zero_guard_value)
         self._pad_to = arguments.whole("pad_to", pad_to or 0) or 1
         self._pad_value = pad_value
         self._splicing = arguments.whole("frame_splicing", frame_splicing, 1)
         self._narrow_chance = nb_augmentation_prob if nb_max_freq < sample_rate / 2 else 0
         self._narrow_bin = int(nb_max_freq / sample_rate * self.n_fft)
 
-        taper = WINDOWS[arguments.one_of("window", window or "none", WINDOWS)](self.win_length, periodic=False)
+        taper = window_named(window)(self.win_length, periodic=False)
         left = (self.n_fft - self.win_length) // 2
         self.register_buffer("_window", nn.functional.pad(taper, (left, self.n_fft - self.win_length - left)), False)
         equal_areas = mel_norm is not None and bool(arguments.one_of("mel_norm", mel_norm, ["slaney"]))
+        check_band(lowfreq, highfreq, sample_rate)
         filters = mel_filters(sample_rate, self.n_fft, features, lowfreq, highfreq or sample_rate / 2, equal_areas)
         self.register_buffer("_filters", torch.from_numpy(filters).float(), False)
 
@@ -141,16 +146,12 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         frames = self._frames(length).clamp(min=0)
         columns = ceil_div(max(self._frames(audio.shape[1]) + 1, 1), self._pad_to) * self._pad_to
         out = audio.new_full((len(audio), self._filters.shape[1] * self._splicing, columns), self._pad_value)
-        # On a CPU one clip at a time is faster: no padding is transformed, and the work stays in the cache.
-        for rows in self._groups(len(audio), one_by_one=audio.device.type == "cpu"):
+        for rows in row_groups(audio):
             if most := int(frames[rows].max()):
                 with torch.autocast(audio.device.type, enabled=False):
                     values = self._compute(audio[rows, : int(length[rows].max())], length[rows], frames[rows], most)
                 out[rows, :, :most] = values.transpose(1, 2)
         return out, frames
-
-    def _groups(self, count: int, one_by_one: bool) -> list[slice]:
-        return [slice(row, row + 1) for row in range(count)] if one_by_one else [slice(count)]
 
     def _frames(self, length: Any) -> Any:
         return (length + 2 * self._edge - self.n_fft) // self.hop_length
@@ -169,9 +170,7 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         else:
             padded.masked_fill_(torch.arange(padded.shape[1], device=audio.device) >= ends[:, None], 0)
 
-        spectrum = torch.fft.rfft(padded.unfold(1, self.n_fft, self.hop_length)[:, :most] * self._window.float())
-        squares = torch.view_as_real(spectrum).square_()
-        energy = squares[..., 0] + squares[..., 1]
+        energy = energies(padded, self._window, self.hop_length, most)
         if self._power != 2:
             energy.pow_(self._power / 2)
         if self.training and self._narrow_chance:
@@ -185,18 +184,37 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         return self._normalised(values, frames, invalid).masked_fill_(invalid, self._pad_value)
 
     def _normalised(self, values: Tensor, frames: Tensor, invalid: Tensor) -> Tensor:
-        if isinstance(self._normalize, Mapping):
-            mean, deviation = (
-                values.new_tensor(list(self._normalize[key])).flatten() for key in ("fixed_mean", "fixed_std")
-            )
-            return (values - mean) / deviation
-        if self._normalize not in ("per_feature", "all_features"):
+        if self._normalize is None:
             return values
-        axes = (1,) if self._normalize == "per_feature" else (1, 2)
+        if isinstance(self._normalize, Mapping):
+            mean, deviation = (values.new_tensor(list(self._normalize[key])).flatten() for key in _FIXED)
+            return (values - mean) / deviation
+        axes = _AXES[self._normalize]
         count = frames[:, None, None] * (1 if len(axes) == 1 else values.shape[2])
         values.sub_(values.masked_fill_(invalid, 0).sum(axes, keepdim=True) / count.clamp(min=1))
         variance = values.masked_fill_(invalid, 0).square().sum(axes, keepdim=True) / (count - 1).clamp(min=1)
         return values.div_(variance.sqrt_().add_(_DEVIATION_GUARD))
+
+
+def _normalisation(given: str | Mapping[str, Any] | None) -> str | Mapping[str, Any] | None:
+    if isinstance(given, Mapping):
+        if all(key in given for key in _FIXED):
+            return given
+    elif not given or str(given).lower() in _OFF:
+        return None
+    elif isinstance(given, str) and given in _AXES:
+        return given
+    raise ValueError(
+        f"normalize must be 'per_feature', 'all_features', a mapping with fixed_mean and fixed_std, or None or 'NA' "
+        f"for none, got {given!r}"
+    )
+
+
+def _guard(given: float | str) -> float:
+    try:
+        return float(_GUARDS.get(str(given), given))
+    except ValueError:
+        raise ValueError(f"log_zero_guard_value must be a number, 'tiny' or 'eps', got {given!r}") from None
 
 
 def mel_filters(rate: int, n_fft: int, count: int, low: float, high: float, equal_areas: bool) -> Array:

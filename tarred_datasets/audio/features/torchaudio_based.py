@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tarred_datasets import arguments
-from tarred_datasets.audio.features.base import WINDOWS, clips_of, import_torchaudio, samples_of, stack
+from tarred_datasets.audio.features.base import check_band, clips_of, import_torchaudio, samples_of, stack, window_named
 
 
 class KaldiFbank(nn.Module):
@@ -31,10 +31,12 @@ class KaldiFbank(nn.Module):
         super().__init__()
         self.sample_rate = sample_rate
         self._options = {"sample_frequency": sample_rate, "num_mel_bins": num_mel_bins} | options
-        known = inspect.signature(import_torchaudio().compliance.kaldi.fbank).parameters
+        kaldi = import_torchaudio().compliance.kaldi
+        known = inspect.signature(kaldi.fbank).parameters
         if unknown := options.keys() - known.keys():
             key = min(unknown)
             raise ValueError(f"KaldiFbank has no option {key!r}. {arguments.nearest(key, known)}")
+        arguments.one_of("window_type", options.get("window_type", known["window_type"].default), kaldi.WINDOWS)
         self._window = int(sample_rate * options.get("frame_length", known["frame_length"].default) / 1000)
 
     @torch.no_grad()
@@ -102,11 +104,12 @@ class AudioToMFCCPreprocessor(nn.Module):
         self.sample_rate = sample_rate
         size = samples_of("window_size", window_size, n_window_size, sample_rate)
         self._n_fft = n_fft or 1 << (size - 1).bit_length()
+        check_band(lowfreq, highfreq, sample_rate)
         mel = {
             "win_length": size,
             "hop_length": samples_of("window_stride", window_stride, n_window_stride, sample_rate),
             "n_fft": self._n_fft,
-            "window_fn": WINDOWS[arguments.one_of("window", window or "none", WINDOWS)],
+            "window_fn": window_named(window),
             "f_min": lowfreq,
             "f_max": highfreq,
             "n_mels": n_mels,

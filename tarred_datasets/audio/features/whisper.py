@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
-from tarred_datasets.audio.features.base import check_batch
+from tarred_datasets.audio.features.base import check_batch, energies, row_groups
 from tarred_datasets.audio.features.mel import mel_filters
 
 _RATE = 16000
@@ -74,10 +74,8 @@ class WhisperLogMel(nn.Module):
                 "rounded or an augmentor slows clips down."
             )
         out = audio.new_empty((len(audio), self.n_mels, _FRAMES))
-        # On a CPU one clip at a time is faster: no padding is transformed, and the work stays in the cache.
-        one_by_one = audio.device.type == "cpu"
         with torch.autocast(audio.device.type, enabled=False):
-            for rows in [slice(row, row + 1) for row in range(len(audio))] if one_by_one else [slice(None)]:
+            for rows in row_groups(audio):
                 self._fill(out[rows], audio[rows], length[rows])
         return out, (length + _HOP - 1) // _HOP
 
@@ -90,9 +88,7 @@ class WhisperLogMel(nn.Module):
         padded = nn.functional.pad(audio, (0, heard * _HOP - audio.shape[1]))
         padded = nn.functional.pad(padded, (_EDGE, _EDGE), mode="reflect")
 
-        spectrum = torch.fft.rfft(padded.unfold(1, _WINDOW, _HOP)[:, :heard] * self._window.float())
-        squares = torch.view_as_real(spectrum).square_()
-        energy = self._filters.float() @ (squares[..., 0] + squares[..., 1]).transpose(1, 2)
+        energy = self._filters.float() @ energies(padded, self._window, _HOP, heard).transpose(1, 2)
         floor = (energy.amax((1, 2), keepdim=True) * 10**-_DECADES).clamp_(min=_LEAST_ENERGY)
         out[:, :, :heard] = _scaled(energy.clamp_(min=floor))
         out[:, :, heard:] = _scaled(floor)
