@@ -141,7 +141,10 @@ class XingFacts(NamedTuple):
 
 
 def xing(frame: bytes, format: Format) -> XingFacts | None:
-    """Read a Xing or Info frame, which holds no audio, and trim by its LAME tag just as mpg123 does."""
+    """Read a Xing or Info frame, which holds no audio, and trim by its LAME tag just as mpg123 does.
+
+    The tag's CRC is no guide: repair tools such as mp3val correct the counts and leave it stale.
+    """
     at = HEADER + format.side_size
     if format.layer != 3 or frame[at : at + 4] not in XING_NAMES or any(frame[HEADER + CRC : at]):
         return None
