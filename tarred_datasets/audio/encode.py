@@ -1,12 +1,14 @@
 """Samples to a file, whose bytes depend on nothing else."""
 
 import io
+import math
+from typing import Any
 
 import numpy as np
 import soundfile
 
 from tarred_datasets import arguments
-from tarred_datasets.audio.decoders.ogg.pages import checksum
+from tarred_datasets.audio.decoders.ogg.pages import with_serial
 from tarred_datasets.engine.deferred import Array
 
 _LOSSY = {"ogg": ("OGG", "VORBIS"), "opus": ("OGG", "OPUS"), "mp3": ("MP3", "MPEG_LAYER_III")}
@@ -27,28 +29,22 @@ def encode(samples: Array, rate: int, codec: str, bits: int = 16) -> bytes:
         scale = 2 ** (bits - 1)
         rounded = np.clip(np.rint(samples * np.float32(scale)), -scale, scale - 1)
         samples = rounded.astype(np.int16) if bits == 16 else rounded.astype(np.int32) << 8
-    file = io.BytesIO()
-    channels = 1 if samples.ndim == 1 else samples.shape[1]
     try:
-        with soundfile.SoundFile(file, "w", rate, channels, subtype, format=container) as sound:
-            for start in range(0, len(samples), _PIECE):
-                sound.write(samples[start : start + _PIECE])
+        data = written(samples, rate, container, subtype)
     except soundfile.LibsndfileError as error:
+        channels = math.prod(samples.shape[1:])
         raise ValueError(f"{codec} cannot hold {channels} channel(s) at {rate} Hz ({error.error_string})") from None
-    data = file.getbuffer()
     if container == "OGG":
-        _fix_serial_number(data)
-    elif subtype == "FLOAT" and (peak := data[:128].tobytes().find(b"PEAK")) > 0:
-        data[peak + 12 : peak + 16] = bytes(4)  # The time of writing.
-    return data.tobytes()
+        return with_serial(data, 1)  # libsndfile draws one at random.
+    if subtype == "FLOAT" and (peak := data.find(b"PEAK", 0, 128)) > 0:
+        return b"".join([data[: peak + 12], bytes(4), memoryview(data)[peak + 16 :]])  # The time of writing.
+    return data
 
 
-def _fix_serial_number(data: memoryview) -> None:
-    """libsndfile draws an Ogg stream's number at random. Every page has it, under the page's checksum."""
-    at = 0
-    while at < len(data):
-        lacing = data[at + 27 : at + 27 + data[at + 26]]
-        page = data[at : at + 27 + len(lacing) + sum(lacing)]
-        page[14:18] = (1).to_bytes(4, "little")
-        page[22:26] = checksum(page.tobytes())
-        at += len(page)
+def written(samples: Array, rate: int, container: str, subtype: str, **options: Any) -> bytes:
+    """The file just as libsndfile writes it. `options` are those of `soundfile.SoundFile`."""
+    file, channels = io.BytesIO(), math.prod(samples.shape[1:])
+    with soundfile.SoundFile(file, "w", rate, channels, subtype, format=container, **options) as sound:
+        for start in range(0, len(samples), _PIECE):
+            sound.write(samples[start : start + _PIECE])
+    return file.getvalue()

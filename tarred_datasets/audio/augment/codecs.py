@@ -11,12 +11,12 @@ import soundfile
 from tarred_datasets import arguments
 from tarred_datasets.audio.augment.base import Perturbation
 from tarred_datasets.audio.clips import resample
+from tarred_datasets.audio.encode import written
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.engine.deferred import Array
 
 _PEAK = 0.8
 _PHONE_RATE, _PHONE_LOW, _PHONE_HIGH = 8000, 300, 3400
-_WRITE_FRAMES = 1 << 16  # libsndfile's Vorbis encoder puts what it is given on the stack.
 _NO_AMR = "amr-nb cannot be encoded in process: neither libsndfile nor PyAV's builds have an encoder for it"
 
 
@@ -53,11 +53,7 @@ def _phone_band(samples: Array) -> Array:
     return filtered.clip(-1, 1)
 
 
-def _round_trip(samples: Array, rate: int, format: str, subtype: str, **options: Any) -> Array:
-    buffer = io.BytesIO()
-    with soundfile.SoundFile(buffer, "w", rate, samples[0].size, subtype, format=format, **options) as sound:
-        for start in range(0, len(samples), _WRITE_FRAMES):
-            sound.write(samples[start : start + _WRITE_FRAMES])
-    buffer.seek(0)
-    decoded: Array = soundfile.read(buffer, dtype="float32")[0]
+def _round_trip(samples: Array, rate: int, container: str, subtype: str, **options: Any) -> Array:
+    file = io.BytesIO(written(samples, rate, container, subtype, **options))
+    decoded: Array = soundfile.read(file, dtype="float32")[0]
     return decoded

@@ -13,12 +13,12 @@ import numpy as np
 from tarred_datasets.audio.decoders.containers.decoding import Decoding
 from tarred_datasets.audio.decoders.containers.packets import ANYWHERE, Packet, PacketMark, PacketSource
 from tarred_datasets.audio.decoders.containers.structure import Fault
+from tarred_datasets.audio.decoders.opus_packets import packet_ticks
 from tarred_datasets.audio.decoders.remembered import Remembered
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.storage.member import Member
 
 _EVEN_CODECS = ("aac", "ac3", "alac", "eac3", "mp2", "mp3")  # Each packet of a track holds as many samples.
-_OPUS_SAMPLES = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4  # By configuration.
 _SPACING = 1.0  # Seconds between marks.
 _ROUNDING = 0.0021  # Seconds by which times may differ from the count.
 _SETTLE = 4  # Packets, after which a decoder gives as many samples for each as it would have without a seek.
@@ -154,9 +154,8 @@ def _opening(source: PacketSource) -> _Opening:
 
 
 def _opus_samples(packet: Packet) -> int:
-    contents, *rest = bytes(packet)[:2]
-    frames = (1, 2, 2, rest[0] & 0x3F if rest else 0)[contents & 3]
-    return frames * _OPUS_SAMPLES[contents >> 3]
+    """FFmpeg decodes Opus at 48 kHz, where a tick is a sample."""
+    return packet_ticks(bytes(packet))
 
 
 def _is_trimmed(packet: Packet) -> bool:

@@ -5,7 +5,7 @@ from miniaudio import ffi, lib
 
 from tarred_datasets.audio import kernel
 from tarred_datasets.audio.decoders.base import Recording
-from tarred_datasets.audio.decoders.flac.header import Flac, parse, without_length
+from tarred_datasets.audio.decoders.flac.header import Flac, bare_start, parse
 from tarred_datasets.audio.decoders.flac.seeking import Blocks
 from tarred_datasets.engine.deferred import Array, Deferred
 from tarred_datasets.errors import DecodeError
@@ -70,7 +70,7 @@ class FlacSamples(kernel.KernelClip):
             whole = Blocks(Member.of_bytes(blocks, str(member)), self._flac._replace(start=0))
             whole.check_end()
             blocks = blocks[whole.start :]
-        found = _decode(without_length(self._flac) + blocks, self._skip, out, self._total + 1, member)
+        found = _decode(bare_start(self._flac) + blocks, self._skip, out, self._total + 1, member)
         if found > self._total:
             raise DecodeError(
                 f"{member} holds more than the frames that its FLAC headers state, as when files are joined. "

@@ -11,6 +11,9 @@ from tarred_datasets.storage.member import Member
 MARKER = b"fLaC"
 DESCRIPTION_BYTES = 42  # The marker, and the STREAMINFO block with its header.
 MOST_HEADER_BYTES = 16
+# By a block's size code: its frames, or else the bytes after its number that state them.
+BLOCK_FRAMES = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
+BYTES_OF_STATED_SIZE = {6: 1, 7: 2}
 
 _MOST_BLOCKS = 1 << 16
 _SYNC = re.compile(rb"\xff[\xf8\xf9]")
@@ -60,6 +63,11 @@ def parse(member: Member, head: bytes) -> Flac | None:
     """Read the stream's description, which may follow tags."""
     if start := after_leading_tags(member, head):
         head = member.peek(start, DESCRIPTION_BYTES)
+    return described(head, start)
+
+
+def described(head: bytes, start: int = 0) -> Flac | None:
+    """From the first bytes of the stream proper, which lie at `start`."""
     if not head.startswith(MARKER) or len(head) < DESCRIPTION_BYTES:
         return None
     packed = int.from_bytes(head[18:26])
@@ -67,10 +75,11 @@ def parse(member: Member, head: bytes) -> Flac | None:
     return Flac(rate, channels, packed & (1 << 36) - 1, bits, start, head[:DESCRIPTION_BYTES]) if rate else None
 
 
-def without_length(flac: Flac) -> bytes:
-    """A start for any run of the stream's blocks: its description as the only metadata, stating no length."""
+def bare_start(flac: Flac, frames: int = 0) -> bytes:
+    """A start for any run of the stream's blocks: its description as the only metadata, stating these frames."""
     known = flac.description
-    return b"".join([MARKER, b"\x80\0\0\x22", known[8:21], bytes([known[21] & 0xF0]), bytes(4), known[26:]])
+    length = (known[21] & 0xF0) << 32 | frames
+    return b"".join([MARKER, b"\x80\0\0\x22", known[8:21], length.to_bytes(5), known[26:]])
 
 
 def audio_start(member: Member, flac: Flac) -> int:
@@ -127,7 +136,7 @@ def _block(header: bytes, at: int) -> Block | None:
     if not size_code or rate_code == 15 or channel_code > 10 or depth_code & 1 or bits is None or ones in (1, 8):
         return None
     size_at = 4 + max(ones, 1)
-    rate_at = size_at + {6: 1, 7: 2}.get(size_code, 0)
+    rate_at = size_at + BYTES_OF_STATED_SIZE.get(size_code, 0)
     rate_bytes, rate_unit = _RATE_UNITS.get(rate_code, (0, 0))
     end, crc = rate_at + rate_bytes + 1, 0
     for byte in header[:end]:
@@ -137,9 +146,6 @@ def _block(header: bytes, at: int) -> Block | None:
     number = header[4] & 0x7F >> ones
     for byte in header[5:size_at]:
         number = number << 6 | byte & 0x3F
-    if rate_at > size_at:
-        frames = int.from_bytes(header[size_at:rate_at]) + 1
-    else:
-        frames = 192 if size_code == 1 else 144 << size_code if size_code < 6 else 1 << size_code
+    frames = BLOCK_FRAMES[size_code] or int.from_bytes(header[size_at:rate_at]) + 1
     rate = int.from_bytes(header[rate_at : end - 1]) * rate_unit if rate_bytes else _RATES[rate_code]
     return Block(at, number, frames, bool(header[1] & 1), rate, channel_code + 1 if channel_code < 8 else 2, bits)

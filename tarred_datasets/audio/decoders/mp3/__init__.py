@@ -20,13 +20,12 @@ from tarred_datasets.audio.decoders.mp3.frames import CRC, HEADER, Format
 from tarred_datasets.audio.decoders.mp3.layout import MpegLayout, MpegTrack
 from tarred_datasets.audio.decoders.mp3.library import decode_into
 from tarred_datasets.audio.decoders.remembered import Remembered
-from tarred_datasets.audio.decoders.tags import Window
+from tarred_datasets.audio.decoders.tags import ID3V1_SIZE, Window
 from tarred_datasets.engine.deferred import Array, Deferred
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
 _LONG = 1 << 18  # Bytes. The layout of a shorter member is found again each time.
-_ID3V1 = 128
 _WARM_UP = 2  # The frames that fill the filter banks.
 _CYCLE = 8  # mpg123's synthesis adds in an order that repeats after so many frames, and the order shows in rounding.
 
@@ -94,7 +93,7 @@ class Mpeg(Recording):
         earlier, wanted = self._frames(track, first, stop)
         lead_in = _lead_in(format, first, earlier)
         # mpg123 looks for a second header after the first, and for a tag in the last bytes.
-        stream = b"".join([*lead_in, wanted, format.silence(), bytes(_ID3V1)])
+        stream = b"".join([*lead_in, wanted, format.silence(), bytes(ID3V1_SIZE)])
         # libsndfile stops at the length that it guesses from the first frame and the size, so the size must be ample.
         ample = (len(lead_in) + stop - first + 2) * (mp3_frames.sizes(format)[stream[:HEADER]] + HEADER)
         silent = max(first * format.samples - low, 0)

@@ -1,13 +1,13 @@
 """Telling MPEG audio from other files, and finding its first frame. It has no signature but the frames themselves."""
 
 import re
-import struct
 from typing import NamedTuple
 
 import soundfile
 
 from tarred_datasets.audio.decoders.mp3 import frames
 from tarred_datasets.audio.decoders.mp3.frames import CRC, HEADER, LARGEST_FRAME, Format
+from tarred_datasets.audio.decoders.pcm.headers import RIFF, chunks
 from tarred_datasets.audio.decoders.tags import Read, Window, after_tags
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member, MemberView
@@ -19,8 +19,6 @@ _SYNC = re.compile(rb"\xff(?=[\xe2-\xe7\xf2-\xf7\xfa-\xff][\x00-\xef])")
 _MOST_JUNK = 1 << 16
 _MOST_FREE_GUESSES = 16
 _CONVINCING = 4  # Frames in a row.
-_CHUNK = struct.Struct("<4sI")
-_MOST_CHUNKS = 256
 _MPEG_IN_WAV = (b"\x50\0", b"\x55\0")
 _UNKNOWN_SIZE = 0x7FFF_0000  # A writer that cannot seek back leaves a size from here up, or 0.
 _UNRECOGNISED = 1  # libsndfile's error number.
@@ -121,18 +119,11 @@ def _follow(data: bytes, at: int, count: int, format: Format) -> bool:
 def _data_chunk(member: Member, riff: int) -> tuple[int, int] | None:
     """The start and stated size of the audio in a RIFF file, if it is MPEG."""
     is_mpeg = member.peek(riff + 8, 4) == b"RMP3"
-    at = riff + 12
-    for _ in range(_MOST_CHUNKS):
-        chunk = member.peek(at, _CHUNK.size + 2)
-        if len(chunk) < _CHUNK.size:
-            break
-        name, size = _CHUNK.unpack_from(chunk)
-        at += _CHUNK.size
+    for name, at, size, content in chunks(member, b"", riff + 12, RIFF):
         if name == b"fmt ":
-            is_mpeg = chunk[_CHUNK.size :] in _MPEG_IN_WAV
+            is_mpeg = content.startswith(_MPEG_IN_WAV)
         elif name == b"data":
             return (at, size) if is_mpeg else None
-        at += size + size % 2
     if is_mpeg:
         raise _lost(member, riff)
     return None

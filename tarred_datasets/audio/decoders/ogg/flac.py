@@ -1,25 +1,21 @@
 """FLAC in Ogg (RFC 9639, 10.1). Its packets are FLAC's own frames, so they are decoded as a native stream."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from tarred_datasets.audio.decoders import flac
-from tarred_datasets.audio.decoders.base import HEAD, Recording
+from tarred_datasets.audio.decoders.flac import FlacRecording
+from tarred_datasets.audio.decoders.flac.header import BLOCK_FRAMES, BYTES_OF_STATED_SIZE, MARKER, bare_start, described
 from tarred_datasets.audio.decoders.ogg.codec import Codec
 from tarred_datasets.engine.deferred import Array, realise
 from tarred_datasets.storage.member import Member
 
-_LAST_BLOCK = 0x80
-_NATIVE_START = b"fLaC\x80\0\0\x22"  # The signature, and the header of a STREAMINFO block that is the only one.
-_LENGTH_BITS = 36
+_NATIVE_AT = 9  # Where the first packet goes on as a native stream starts.
+_LAST_METADATA = 0x80
 _SYNC = (b"\xff\xf8", b"\xff\xf9")
 _SHORTEST_FRAME = 9
 _NUMBER_AT = 4
-_BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
-_BYTES_OF_STATED_SIZE = {6: 1, 7: 2}
 
 
 class OggFlac(Codec):
@@ -28,24 +24,20 @@ class OggFlac(Codec):
 
     def __init__(self, member: Member, packets: Iterator[bytes]) -> None:
         self.member = member
-        header = next(packets)
-        if len(header) < 51 or header[9:13] != b"fLaC":
+        native = next(packets)[_NATIVE_AT:]
+        if (description := described(native)) is None:
             raise self.bad_header()
-        self._bounds = header[17:27]  # Of the sizes of blocks and frames.
-        self._format, self.least_ticks = divmod(int.from_bytes(header[27:35]), 1 << _LENGTH_BITS)
-        self.rate, self.channels = self._format >> 8, (self._format >> 5 & 7) + 1
-        if not self.rate:
-            raise self.bad_header()
-        block = header[13:]
-        while not block[0] & _LAST_BLOCK:
-            block = next(packets)
-        if block.startswith(_SYNC):
+        self._flac = description
+        self.rate, self.channels, self.least_ticks = description.rate, description.channels, description.frames
+        metadata = native[len(MARKER) :]
+        while not metadata[0] & _LAST_METADATA:
+            metadata = next(packets)
+        if metadata.startswith(_SYNC):
             raise self.bad_header()
 
     @property
     def decoder(self) -> str:
-        with contextlib.closing(self._native([], 1)) as recording:
-            return f"Ogg {recording.decoder}"
+        return f"Ogg {self._native([], 1).decoder}"
 
     def durations(self, packets: list[bytes]) -> list[int]:
         return [self._block_size(frame) for frame in packets]
@@ -59,27 +51,20 @@ class OggFlac(Codec):
 
     def _samples(self, packets: list[bytes]) -> Array:
         frames = sum(self.durations(packets))
-        with contextlib.closing(self._native(packets, frames)) as recording:
-            samples = realise(recording.read(0, frames), np.float32)
-        if len(samples) != frames:
-            raise self.bad_packet()
-        return samples
+        return realise(self._native(packets, frames).read(0, frames), np.float32)
 
-    def _native(self, packets: list[bytes], frames: int) -> Recording:
-        description = (self._format << _LENGTH_BITS | frames).to_bytes(8)
-        data = b"".join([_NATIVE_START, self._bounds, description, bytes(16), *packets])
-        recording = flac.open(Member.of_bytes(data, str(self.member)), data[:HEAD])
-        if recording is None:
-            raise self.bad_header()
-        return recording
+    def _native(self, packets: list[bytes], frames: int) -> FlacRecording:
+        data = b"".join([bare_start(self._flac, frames), *packets])
+        return FlacRecording(Member.of_bytes(data, str(self.member)), self._flac._replace(frames=frames))
 
     def _block_size(self, frame: bytes) -> int:
+        """The page's CRC has vouched for the header. Parsing all of it would make decoding take half as long again."""
         if len(frame) < _SHORTEST_FRAME or not frame.startswith(_SYNC) or not (code := frame[2] >> 4):
             raise self.bad_packet()
-        if code not in _BYTES_OF_STATED_SIZE:
-            return _BLOCK_SIZES[code]
+        if code not in BYTES_OF_STATED_SIZE:
+            return BLOCK_FRAMES[code]
         at = _NUMBER_AT + len(_coded_number(frame))
-        return int.from_bytes(frame[at : at + _BYTES_OF_STATED_SIZE[code]]) + 1
+        return int.from_bytes(frame[at : at + BYTES_OF_STATED_SIZE[code]]) + 1
 
 
 def _coded_number(frame: bytes) -> bytes:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from tarred_datasets.audio.decoders.ogg import libopus
 from tarred_datasets.audio.decoders.ogg.codec import Codec
 from tarred_datasets.audio.decoders.ogg.libopus import MONO, STEREO, StreamLayout
+from tarred_datasets.audio.decoders.opus_packets import TICKS_BY_FIRST_BYTE, TICKS_PER_SECOND, packet_ticks
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.member import Member
 
-_TICKS_PER_SECOND = 48000
 _RATES = (8000, 12000, 16000, 24000, 48000)
 _HEADER = struct.Struct("<8sBBHIhB")
 _NO_TAGS = b"OpusTags" + bytes(8)
@@ -20,14 +20,11 @@ _SILENT_CHANNEL = 255
 
 # A decoder that starts late only converges on one that did not. On speech, SILK took up to 2 s to give the same
 # samples, and CELT a little over 1 s. Steady tones in SILK and the comfort noise of DTX may never do so.
-_PRE_ROLL = 4 * _TICKS_PER_SECOND
-_CELT_PRE_ROLL = 2 * _TICKS_PER_SECOND
+_PRE_ROLL = 4 * TICKS_PER_SECOND
+_CELT_PRE_ROLL = 2 * TICKS_PER_SECOND
 
-# A packet's first byte holds a configuration in its top five bits, and in the low two a code for its count of frames.
-_FRAME_TICKS = (480, 960, 1920, 2880) * 3 + (480, 960) * 2 + (120, 240, 480, 960) * 4
-_FIRST_CELT_BYTE = 16 << 3
-_PACKET_TICKS = [_FRAME_TICKS[byte >> 3] * (1, 2, 2, 0)[byte & 3] for byte in range(256)]
-_LONGEST_PACKET = _TICKS_PER_SECOND * libopus.LONGEST_PACKET_MS // 1000
+_FIRST_CELT_BYTE = 16 << 3  # A packet starts with five bits of configuration, and those from 16 on are CELT's.
+_LONGEST_PACKET = TICKS_PER_SECOND * libopus.LONGEST_PACKET_MS // 1000
 
 
 class Opus(Codec):
@@ -46,8 +43,8 @@ class Opus(Codec):
             )
         self._layout = self._read_layout(family, header[_HEADER.size :])
         # An input rate of 0 means that it is not known.
-        self.rate = next((rate for rate in _RATES if rate >= input_rate > 0), _TICKS_PER_SECOND)
-        self.ticks_per_frame = _TICKS_PER_SECOND // self.rate
+        self.rate = next((rate for rate in _RATES if rate >= input_rate > 0), TICKS_PER_SECOND)
+        self.ticks_per_frame = TICKS_PER_SECOND // self.rate
 
     @property
     def decoder(self) -> str:
@@ -55,7 +52,7 @@ class Opus(Codec):
         return f"Opus by {library.owner}'s {library.version}" if library else "Opus by libsndfile"
 
     def durations(self, packets: list[bytes]) -> list[int]:
-        return [_PACKET_TICKS[packet[0]] or self._counted_duration(packet) for packet in packets]
+        return [TICKS_BY_FIRST_BYTE[packet[0]] or self._counted_duration(packet) for packet in packets]
 
     def pre_roll(self, first: int, count: int) -> int:
         """From the start, which is exact, where that costs little more."""
@@ -92,7 +89,7 @@ class Opus(Codec):
         return header + bytes([streams, coupled]) + mapping
 
     def _counted_duration(self, packet: bytes) -> int:
-        ticks = _FRAME_TICKS[packet[0] >> 3] * (packet[1] & 0x3F) if len(packet) > 1 else 0
+        ticks = packet_ticks(packet)
         if not 0 < ticks <= _LONGEST_PACKET:
             raise self.bad_packet()
         return ticks

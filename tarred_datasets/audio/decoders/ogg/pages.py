@@ -20,6 +20,7 @@ SHORT = 1 << 20
 WINDOW = 1 << 14
 
 _HEADER = struct.Struct("<4sxBqIIIB")
+_SERIAL = slice(14, 18)
 _CRC = slice(22, 26)
 _FULL = 255  # Bytes in a segment that does not end its packet, and the most segments in a page.
 _LARGEST_PAGE = _HEADER.size + _FULL + _FULL * _FULL
@@ -155,6 +156,17 @@ def write_stream(groups: Iterable[tuple[list[bytes], list[int]]]) -> bytes:
         page = _HEADER.pack(MAGIC, flags, granule, 0, number, 0, len(lacing)) + lacing + body
         pages += [page[: _CRC.start], checksum(page), page[_CRC.stop :]]
         continued = lacing[-1] == _FULL
+    return b"".join(pages)
+
+
+def with_serial(data: bytes, serial: int) -> bytes:
+    """A file of one stream, under another serial number. Every page has that, under the page's checksum."""
+    pages = []
+    for old in Pages(Member.of_bytes(data, "The encoder's output")).walk(0):
+        page = bytearray(data[old.start : old.stop])
+        page[_SERIAL] = serial.to_bytes(4, "little")
+        page[_CRC] = checksum(bytes(page))
+        pages.append(page)
     return b"".join(pages)
 
 

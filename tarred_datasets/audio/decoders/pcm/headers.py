@@ -33,7 +33,7 @@ class Chunking(NamedTuple):
     alignment: int
 
 
-_RIFF = Chunking(struct.Struct("<4sI"), 0, 2)
+RIFF = Chunking(struct.Struct("<4sI"), 0, 2)
 _IFF = Chunking(struct.Struct(">4sI"), 0, 2)
 _W64 = Chunking(struct.Struct("<4s12xQ"), 24, 8)
 _CAF = Chunking(struct.Struct(">4sq"), 0, 1)
@@ -86,7 +86,7 @@ def blocks_of(fmt: bytes, head: bytes) -> WavBlocks:
     return WavBlocks(codec, channels, rate, size, frames if codec in (MS_ADPCM, IMA_ADPCM, GSM) else 1)
 
 
-def _chunks(member: Member, head: bytes, at: int, chunking: Chunking) -> Iterator[tuple[bytes, int, int, bytes]]:
+def chunks(member: Member, head: bytes, at: int, chunking: Chunking) -> Iterator[tuple[bytes, int, int, bytes]]:
     """The name of each, the place and size of its content, and the first 40 bytes of that."""
     lead = chunking.lead
     shown = lead.size + 40
@@ -106,10 +106,10 @@ def _chunks(member: Member, head: bytes, at: int, chunking: Chunking) -> Iterato
 def _wav(member: Member, head: bytes) -> SizedHeader | None:
     if head[8:12] != b"WAVE":
         return None
-    chunking, order = (_IFF, ">") if head.startswith(b"RIFX") else (_RIFF, "<")
+    chunking, order = (_IFF, ">") if head.startswith(b"RIFX") else (RIFF, "<")
     end = chunking.lead.unpack_from(head)[1] + 8
     fmt, wide = b"", None
-    for name, start, size, content in _chunks(member, head, 12, chunking):
+    for name, start, size, content in chunks(member, head, 12, chunking):
         if name == b"fmt ":
             fmt = content
         elif name == b"ds64" and len(content) >= 16 and head[2:4] == b"64":
@@ -117,7 +117,7 @@ def _wav(member: Member, head: bytes) -> SizedHeader | None:
         elif name == b"data" and fmt and wide:
             at, (rest, size) = wide
             stated = size if 0 < size < _NO_FILE_IS_SO_LARGE else None
-            return SizedHeader(start, stated, SizeField(at + 8, "<Q"), _RIFF, rest + 8, fmt)
+            return SizedHeader(start, stated, SizeField(at + 8, "<Q"), RIFF, rest + 8, fmt)
         elif name == b"data" and fmt:
             blocks = blocks_of(fmt, head)
             stated = _stated(size, member.size - start, blocks.rate / max(blocks.frames, 1), blocks.size)
@@ -130,7 +130,7 @@ def _wav(member: Member, head: bytes) -> SizedHeader | None:
 
 def _w64(member: Member, head: bytes) -> SizedHeader | None:
     fmt, fmt_start, end = b"", 0, _W64.lead.unpack_from(head)[1]
-    for name, start, size, content in _chunks(member, head, 40, _W64):
+    for name, start, size, content in chunks(member, head, 40, _W64):
         if name == b"fmt ":
             fmt, fmt_start = content, start
         elif name == b"data" and fmt:
@@ -145,7 +145,7 @@ def _aiff(member: Member, head: bytes) -> SizedHeader | None:
     if head[8:12] not in (b"AIFF", b"AIFC"):
         return None
     rate = frame_bytes = 0
-    for name, at, size, content in _chunks(member, head, 12, _IFF):
+    for name, at, size, content in chunks(member, head, 12, _IFF):
         if name == b"COMM" and len(content) >= 18:
             channels, bits, exponent, mantissa = struct.unpack_from(">H4xHHQ", content)  # The rate has 80 bits.
             rate, frame_bytes = mantissa >> max(16383 + 63 - exponent, 0), channels * (bits // 8)
@@ -160,7 +160,7 @@ def _aiff(member: Member, head: bytes) -> SizedHeader | None:
 
 def _caf(member: Member, head: bytes) -> SizedHeader | None:
     edit_count = 4
-    for name, at, size, _ in _chunks(member, head, 8, _CAF):
+    for name, at, size, _ in chunks(member, head, 8, _CAF):
         if name == b"data":
             stated = size - edit_count if size > edit_count else None
             return SizedHeader(at + edit_count, stated, SizeField(at - 8, ">Q", edit_count), _CAF)
