@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,7 @@ from tarred_datasets.storage.threads import thread_pool
 
 _ANY = Kind("file", ("",), ShardError)
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}
+_PARTIAL = re.compile(r"\.(.+)\.\w{12}\.partial")
 _LISTED = re.compile(r"(?P<digest>[0-9a-fA-F]+) [ *]?(?P<name>.+)")
 
 
@@ -76,13 +77,13 @@ def download(
     if checksums is not None and unlisted:
         raise ConfigError(f"The checksums have none for {unlisted[0]!r}. Add it.")
 
-    cancel = threading.Event()
+    cancel, partials = threading.Event(), _partials({(folder / name).parent for name in names})
     with bars(progress, of_bytes=True) as shown, thread_pool(arguments.whole("workers", workers, 1)) as pool:
 
         def fetch(location: str, name: str, digest: str | None) -> str | None:
             background.cancel = cancel
             try:
-                _fetch(storage.remote(location), folder / name, digest, shown)
+                _fetch(storage.remote(location), folder / name, digest, partials[folder / name], shown)
             except TarredError as error:
                 return str(error)
             except IsADirectoryError:
@@ -134,7 +135,17 @@ def _digests(checksums: Mapping[str, str] | PathLike | None, storage: Storage) -
     return digests
 
 
-def _fetch(remote: Remote, path: Path, digest: str | None, shown: Progress) -> None:
+def _partials(folders: set[Path]) -> defaultdict[Path, list[Path]]:
+    """What earlier runs have left of each file, in any version."""
+    found = defaultdict[Path, list[Path]](list)
+    for folder in folders:
+        for path in folder.glob(".*.partial"):
+            if match := _PARTIAL.fullmatch(path.name):
+                found[folder / match[1]].append(path)
+    return found
+
+
+def _fetch(remote: Remote, path: Path, digest: str | None, earlier: list[Path], shown: Progress) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     # Its name holds the object's version, so the bytes of two versions are never joined.
     partial, size = path.with_name(f".{path.name}.{remote.key[-12:]}.partial"), remote.facts.size
@@ -145,9 +156,9 @@ def _fetch(remote: Remote, path: Path, digest: str | None, shown: Progress) -> N
         if not is_ours:
             raise ShardError(f"{path} is being downloaded by a process that seems suspended. Resume or end that one.")
         if not path.exists():
-            for other in path.parent.iterdir():
-                if other != partial and re.fullmatch(rf"\.{re.escape(path.name)}\.\w{{12}}\.partial", other.name):
-                    other.unlink()
+            for other in earlier:
+                if other != partial:
+                    other.unlink(missing_ok=True)
             with open(partial, "ab") as out:
                 start = out.tell() if out.tell() <= size else out.truncate(0)
                 task = shown.add_task(ascii(path.name)[1:-1], total=size if size >= 0 else None, completed=start)

@@ -1,8 +1,10 @@
 """Clips out of their shards again."""
 
+import itertools
 import os
 import posixpath
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -42,7 +44,7 @@ def unpack(located: Found, out: str) -> tuple[int, dict[str, int]]:
     rows = located.rows()
     faults, count = [] if isinstance(located, InPlace) else located.missing_shards(rows), 0
     names: dict[tuple[File, int], str] = {}
-    taken: dict[str, bool] = {}
+    free_names = _FreeNames()
     clip_keys, absent = set[str](), dict[str, str]()
     with OpenFiles() as files, progress_bar("Unpacking", len(rows)) as advance, whole_file(folder / MANIFEST) as lines:
         for row in each_row(rows):
@@ -56,7 +58,7 @@ def unpack(located: Found, out: str) -> tuple[int, dict[str, int]]:
                 faults.append(str(error))
                 continue
             for key, member in new.items():
-                names[key] = _free_name(f"audio/{safe_path(whole_recording(_name_of(member)))}", taken)
+                names[key] = free_names.take(f"audio/{safe_path(whole_recording(_name_of(member)))}")
                 with whole_file(folder / names[key]) as file:
                     file.writelines(member.pieces())
                     files.confirm()
@@ -106,20 +108,33 @@ def safe_path(name: str) -> str:
     return "/".join(part.encode()[-_LONGEST_PART:].decode(errors="ignore") for part in parts[-8:]) or "clip"
 
 
-def _free_name(name: str, taken: dict[str, bool]) -> str:
-    """`taken` tells files from folders, ignoring case, since neither may take the other's name."""
-    path = ""
-    parts = name.split("/")
-    for depth, part in enumerate(parts, 1):
-        stem, extension = posixpath.splitext(part)
-        is_file = depth == len(parts)
-        number = 1
-        while (held := taken.get(posixpath.join(path, part).casefold())) is not None and (held or is_file):
-            number += 1
-            part = f"{stem}-{number}{extension}"
-        path = posixpath.join(path, part)
-        taken[path.casefold()] = is_file
-    return path
+class _FreeNames:
+    """Paths that differ from all earlier ones, even ignoring case. A file and a folder never share a name."""
+
+    def __init__(self) -> None:
+        self._files, self._folders = set[str](), set[str]()
+        self._asked = Counter[str]()  # So that the thousandth audio.wav need not try every number.
+
+    def take(self, name: str) -> str:
+        *folders, base = name.split("/")
+        path = ""
+        for folder in folders:
+            path = next(own for own in _numbered(path, folder, 1) if own.casefold() not in self._files)
+            self._folders.add(path.casefold())
+        wanted = posixpath.join(path, base).casefold()
+        self._asked[wanted] += 1
+        candidates = _numbered(path, base, self._asked[wanted])
+        path = next(
+            own for own in candidates if (key := own.casefold()) not in self._files and key not in self._folders
+        )
+        self._files.add(path.casefold())
+        return path
+
+
+def _numbered(folder: str, name: str, first: int) -> Iterator[str]:
+    """a.wav, a-2.wav, a-3.wav and so on, from the `first` of those."""
+    stem, extension = posixpath.splitext(name)
+    return (posixpath.join(folder, f"{stem}-{n}{extension}" if n > 1 else name) for n in itertools.count(first))
 
 
 def get(located: Found, wanted: str, whole: bool) -> tuple[str, bytes, list[Record]]:
