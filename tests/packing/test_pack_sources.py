@@ -169,6 +169,15 @@ def test_a_torch_dataset_of_tuples(tmp_path, clips):
         td.pack(Recordings(), tmp_path / "other")
 
 
+def test_a_dataset_for_training_is_refused_at_once(tmp_path):
+    data = corpus(tmp_path / "data", [2])
+    dataset = td.AudioDataset(tmp_path / "data", sample_rate=RATE)
+    for source in (dataset, td.Mix([dataset]), data.dataset()):
+        with pytest.raises(ValueError, match="Give the paths that it reads"):
+            td.pack(source, tmp_path / "out")
+    assert td.pack((own | {"sample_rate": RATE} for own in dataset), tmp_path / "out", workers=1).samples == 2
+
+
 @pytest.mark.slow
 def test_a_hugging_face_dataset_keeps_its_bytes(tmp_path, clips):
     datasets = peer("datasets")

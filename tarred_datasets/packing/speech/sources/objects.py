@@ -71,6 +71,13 @@ def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
 
 
 def _iterate(source: Any) -> Iterable[Any]:
+    # One of our datasets. To import their class would import torch.
+    traits = getattr(source, "engine_traits", None)
+    if traits and (traits.sample_rate or traits.endless):
+        raise ValueError(
+            f"This {type(source).__name__} gives samples for training, without a rate. Give the paths that it reads. "
+            "To pack the decoded audio, give dicts with 'audio' and 'sample_rate'."
+        )
     if hasattr(source, "cast_column") and not isinstance(source, Mapping):  # Undecoded, audio is packed as stored.
         audio = importlib.import_module("datasets").Audio
         for name, feature in (source.features or {}).items():
