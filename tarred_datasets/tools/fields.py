@@ -7,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, PATH_KEYS, OwnKeys, is_path_list, number
-from tarred_datasets.catalogs.nemo.labels import LABEL_KEYS
 from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.engine.lines import Line
-from tarred_datasets.text.transcripts import Transcripts
-
-TARGET_KEYS = (*Transcripts().text_columns, "token_labels", *LABEL_KEYS)
-"""Where datasets look for a transcript or a label."""
+from tarred_datasets.packing.speech.columns import TARGET_KEYS
 
 BARE_CLIPS = "No clip has a transcript or a label beside it, and no manifest was found. Name any with --manifest."
 
@@ -56,8 +52,8 @@ def further_part(record: Mapping[str, Any], key: str) -> tuple[float, float]:
     offset, duration = map(record.get, ("offset", "duration") if key == CHANNEL_PATHS else OwnKeys.of(key)[:2])
     if offset is None and duration is None:
         offset = record.get("offset")
-    return _or_nan(number(offset)), _or_nan(number(duration))
+    return or_nan(number(offset)), or_nan(number(duration))
 
 
-def _or_nan(seconds: float | None) -> float:
+def or_nan(seconds: float | None) -> float:
     return math.nan if seconds is None else seconds

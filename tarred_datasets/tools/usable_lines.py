@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_path_list, is_set, number_in
-from tarred_datasets.catalogs.nemo.layout import AMBIGUOUS, NOT_GIVEN, Layout, shards_by_id
+from tarred_datasets.catalogs.nemo.layout import AMBIGUOUS, NOT_GIVEN, TAR_KEY, Layout, shards_by_id
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest, combine
 from tarred_datasets.errors import ManifestError
 from tarred_datasets.formats import columns
@@ -22,14 +22,14 @@ from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.cache import Stored
 from tarred_datasets.storage.files import File
 from tarred_datasets.tools.clip_checks import Listed
-from tarred_datasets.tools.fields import further_part, further_paths, has_target
+from tarred_datasets.tools.fields import further_part, further_paths, has_target, or_nan
 from tarred_datasets.tools.findings import Finding, FindingTable, Heading
 
 
 class UsableLines:
     """The lines that can be used, with only what says where their audio is. The others become findings.
 
-    A *group* is the lines of one file that have one `shard_id`.
+    A *group* is the lines of one file that have one `shard_id`, and name the same tar if any.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class UsableLines:
         self.keys: dict[str, Any] = {}  # Of the lines before the first that has a transcript or a label.
         self._bounds, self._group_bounds = [0], [0]  # The lines and the groups before each file.
         self._group_ids: list[float] = []
+        self._group_tars: list[str | None] = []
         self._layout: Layout | None = None
         self._shard_of: Callable[[int, int], int] = lambda line, group: NOT_GIVEN
         for file in files:
@@ -71,7 +72,7 @@ class UsableLines:
         if not len(self):
             return
         by_group = shards_by_id(np.array(self._group_ids), self._group_bounds, self.files, shards)
-        if by_group is not None:
+        if by_group is not None and not any(self._group_tars):
             self._shard_of = lambda line, group: by_group.item(group)
         else:
             layout = self._layout = Layout(self._whole(), shards, storage)
@@ -95,8 +96,8 @@ class UsableLines:
                 Listed(
                     line,
                     path,
-                    _or_nan(start),
-                    _or_nan(seconds),
+                    or_nan(start),  # SQLite keeps NaN as NULL.
+                    or_nan(seconds),
                     bool(skipped),
                     pickle.loads(further) if further else (),
                 )
@@ -115,7 +116,7 @@ class UsableLines:
 
     def _read(self, file: File, labels: Collection[str] | None) -> Iterator[tuple[object, ...]]:
         malformed: list[str] = []
-        groups: dict[float | None, int] = {}
+        groups: dict[tuple[float | None, str | None], int] = {}
         line = len(self)
         for number, record in records(file, faults=malformed):
             try:
@@ -130,16 +131,21 @@ class UsableLines:
                 self.has_targets = has_target(record)
                 self.keys |= record
             further = [(key, own, *further_part(record, key)) for key, own in further_paths(record)]
-            group = groups.setdefault(None if math.isnan(shard_id) else shard_id, len(self._group_ids))
+            tar = record[TAR_KEY] if isinstance(record.get(TAR_KEY), str) else None
+            group = groups.setdefault((None if math.isnan(shard_id) else shard_id, tar), len(self._group_ids))
             if group == len(self._group_ids):
                 self._group_ids.append(shard_id)
+                self._group_tars.append(tar)
             yield line, number, group, path, offset, duration, pickle.dumps(further) if further else None, skipped
             line += 1
         self._findings.add((Finding("bad_line", fault) for fault in malformed), Heading.LINES)
 
     def _whole(self) -> AudioManifest:
         rows = self._scratch.execute(f"SELECT path, grouped FROM {self._table} ORDER BY line")
-        lines = ({"audio_filepath": path, "shard_id": self._group_ids[group]} for path, group in rows)
+        lines = (
+            {"audio_filepath": path, "shard_id": self._group_ids[group], TAR_KEY: self._group_tars[group]}
+            for path, group in rows
+        )
         tables = [
             columns.from_stream(itertools.islice(lines, stop - start)) if start < stop else pa.table({})
             for start, stop in itertools.pairwise(self._bounds)
@@ -150,13 +156,9 @@ class UsableLines:
         code = self._shard_of(line, group)
         if code == AMBIGUOUS and self._layout is not None:
             return Finding("ambiguous", self._layout.ambiguity(line), line)
-        where = f"shard {self._group_ids[group]:g} is not among the tars" if code == NOT_GIVEN else "no tar holds it"
+        shard = self._group_tars[group] or f"{self._group_ids[group]:g}"
+        where = f"shard {shard} is not among the tars" if code == NOT_GIVEN else "no tar holds it"
         return Finding("missing_member", f"It lists {path!r}, but {where}.", line)
-
-
-def _or_nan(seconds: float | None) -> float:
-    """SQLite keeps NaN as NULL."""
-    return math.nan if seconds is None else seconds
 
 
 def _usable(record: Record) -> tuple[str, float, float, float]:

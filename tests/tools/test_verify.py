@@ -186,3 +186,16 @@ def test_findings_keep_their_order_and_lines_though_the_manifest_mixes_its_shard
     ]
     assert report["findings"][-1]["message"].endswith(f"repeats the clip of {data.manifest}, line 4.")
     assert (read_lines(tmp_path / "good"), report["good_lines"]) == ([first, fourth], 2)
+
+
+def test_lines_that_name_their_tar_are_checked_in_that_tar(tmp_path):
+    seconds = {"a": 1, "b": 2}
+    for name, length in seconds.items():
+        write_tar(tmp_path / name / "audio_0.tar", {"x.wav": encode(noise(length * RATE))})
+    lines = [
+        {"audio_filepath": "x.wav", "duration": length, "text": "a", "shard_id": 0, "_tar": f"{name}/audio_0.tar"}
+        for name, length in seconds.items()
+    ]
+    write_lines(tmp_path / "all.json", lines)
+    assert verify(tmp_path / "*/audio_0.tar", tmp_path / "all.json") == set()
+    assert verify(tmp_path / "a/audio_0.tar", tmp_path / "all.json") == {("missing_member", 2)}

@@ -32,6 +32,7 @@ CLIP_ENDINGS = ("_filepath", "_file_name", "_file_names", "_wav")
 
 TEXT_KEYS = (*Transcripts().text_columns, "token_labels")
 TARGET_KEYS = frozenset([*TEXT_KEYS, *LABEL_KEYS])
+"""Where datasets look for a transcript or a label."""
 
 _NEVER_CLIPS = frozenset([*ALIASES[MAIN], *ALIASES["text"], *TEXT_KEYS, "id", "key", "name", "url"])
 _ABOUT_THE_ORIGIN = re.compile(r"(orig|abs_|old_).*|.*_(id|url)")
