@@ -63,8 +63,8 @@ def bench(
       tarred bench conformer.yaml model.train_ds.batch_duration=600
     """
     from tarred_datasets import arguments
+    from tarred_datasets.packing.executor import usable_cores
     from tarred_datasets.tools.bench.advice import advise
-    from tarred_datasets.tools.bench.machine import usable_cores
     from tarred_datasets.tools.bench.measure import default_workers, measure
     from tarred_datasets.tools.bench.plain import plain_loader
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tarred_datasets import arguments
@@ -19,6 +21,18 @@ R = TypeVar("R")
 
 _MOST_BY_DEFAULT = 32
 _FEWEST_ON_RAY = 16
+# A container's share of the CPU, as a quota and its period, under versions 2 and 1 of cgroups.
+_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+
+
+def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in _QUOTAS:
+        with contextlib.suppress(OSError, ValueError):  # No limit is "max" in one version, and -1 in the other.
+            quota, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 @dataclass
@@ -26,6 +40,10 @@ class Executor:
     count: int | None = None
     progress: bool = True
     ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.count is not None:
+            self.count = arguments.whole("workers", self.count, 1)
 
     def map(self, title: str, function: Callable[[T], R], items: Iterable[T], sizes: Sequence[int]) -> list[R]:
         """The results in order. The progress bar counts `sizes`, of which each item has one."""
@@ -42,8 +60,7 @@ class Executor:
         done: Callable[[int, R], object],
     ) -> None:
         """Give `done` each item's index and result as it ends. An item is drawn only when there is room to run it."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        count = min(cores, _MOST_BY_DEFAULT) if self.count is None else arguments.whole("workers", self.count, 1)
+        count = self.count or min(usable_cores(), _MOST_BY_DEFAULT)
         running: AbstractContextManager[Iterator[tuple[int, R]]]
         if self.ray and sizes:
             running = contextlib.closing(_on_ray(self.ray, function, items))

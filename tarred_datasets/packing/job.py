@@ -124,3 +124,7 @@ def remove_receipts(folder: Folder, receipt: str) -> None:
 def remove_shard(folder: Folder, name: str) -> None:
     folder.remove(name)
     folder.remove(stored_index.name_of(name))
+
+
+def listing(faults: Sequence[str], what: str) -> str:
+    return "\n".join([f"{len(faults)} line(s) {what}:", *faults])

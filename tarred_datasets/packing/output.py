@@ -5,36 +5,22 @@ import io
 import json
 import tarfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats import stored_index
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.formats.tar import BLOCK
-from tarred_datasets.storage import urls
 from tarred_datasets.storage.member import Member
-from tarred_datasets.storage.patterns import PathLike
 from tarred_datasets.storage.writing import Folder
 
 _PIECE = 1 << 19  # It stays in the CPU's cache between the read, the checksum and the write.
 _ENCODER = json.JSONEncoder(check_circular=False)
 _BLANK = tarfile.TarInfo("").tobuf(tarfile.GNU_FORMAT)
 _BLANK_SUM = sum(_BLANK[100:124] + _BLANK[136:148] + b" " * 8 + _BLANK[156:])
-
-
-def new_folder(out: PathLike, finished: str) -> Path:
-    """A local output folder, unless a file that matches `finished` shows that it holds a dataset."""
-    if not urls.is_local(str(out)):
-        raise ConfigError(f"{urls.shown(out)} is not a local folder. Write to one, and upload that.")
-    folder = Path(out).expanduser().absolute()
-    if any(folder.glob(finished)):
-        raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
-    return folder
 
 
 def json_lines(records: Iterable[Record]) -> bytes:
@@ -87,12 +73,6 @@ class TarWriter:
         padding = -(index.size + end_mark) % tarfile.RECORDSIZE
         index.size += self._file.write(bytes(end_mark + padding))
         index.probes = stored_index.probes_of(lambda start, _: self._headers[start], index.size, index.starts)
-
-
-def write_tar(path: Path, members: Iterable[tuple[str, Member]]) -> None:
-    with TarWriter.to(Folder(path.parent), path.name) as writer:
-        for name, member in members:
-            writer.add(name, member)
 
 
 def _header(name: str, size: int) -> bytes:

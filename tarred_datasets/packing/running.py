@@ -10,8 +10,7 @@ from tarred_datasets.catalogs.folders import WORK
 from tarred_datasets.errors import ConfigError, ManifestError, ShardError
 from tarred_datasets.packing import claims
 from tarred_datasets.packing.executor import Executor
-from tarred_datasets.packing.job import Job
-from tarred_datasets.packing.speech.clips import listing
+from tarred_datasets.packing.job import Job, listing
 from tarred_datasets.storage.writing import Folder
 
 

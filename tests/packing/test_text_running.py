@@ -16,8 +16,7 @@ from test_text_packing import Numbers
 
 import tarred_datasets as td
 from tarred_datasets.catalogs.tokens.metadata import Metadata
-from tarred_datasets.packing.text import packer as text_packer
-from tarred_datasets.packing.text import survey as text_survey
+from tarred_datasets.packing.text import steps, survey
 from tarred_datasets.plan.token_blocks import STATED_LENGTHS, stated_rows
 from tarred_datasets.storage.access import Storage
 
@@ -91,8 +90,8 @@ def test_parts_give_the_whole_and_a_finished_pack_is_left_alone(tmp_path, source
 def test_parts_share_the_check_and_the_trained_tokenizer(tmp_path, source, monkeypatch):
     arguments = "pack-text", source, tmp_path / "out", "--train-vocab-size", 60, "--shard-tokens", 1000
     assert "Part 0/2 of 300 documents is done" in command(*arguments, "--part", "0/2").output
-    monkeypatch.setattr(text_survey, "_tallies", None)
-    monkeypatch.setattr(text_packer, "train", None)
+    monkeypatch.setattr(survey, "_tallies", None)
+    monkeypatch.setattr(steps, "train", None)
     assert "Packed 300 documents" in command(*arguments, "--part", "1/2").output
     tokenizer = td.SentencePieceTokenizer(tmp_path / "out/tokenizer.model")
     dataset = td.TarredSentenceDataset(None, tmp_path / "out/metadata.json", tokenizer)
@@ -243,10 +242,11 @@ def test_verify_finds_a_tar_of_another_pack_and_damaged_rows(tmp_path, source):
     assert ".npy is not the file that" in done.output
 
 
-def test_a_tokenizer_gives_the_same_bytes_on_any_number_of_threads(tmp_path, source):
-    model = train_tokenizer(tmp_path)
+@pytest.mark.parametrize("trained_here", [False, True])
+def test_a_tokenizer_gives_the_same_bytes_on_any_number_of_threads(tmp_path, source, trained_here):
+    options = {"tokenizer": None, "train_vocab_size": 60} if trained_here else {"tokenizer": train_tokenizer(tmp_path)}
     for workers in (1, 3):
-        pack(source, tmp_path / str(workers), tokenizer=model, workers=workers)
+        pack(source, tmp_path / str(workers), workers=workers, **options)
     assert contents(tmp_path / "1") == contents(tmp_path / "3")
 
 

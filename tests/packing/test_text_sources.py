@@ -13,7 +13,8 @@ from helpers import command, contents, peer, write_tar
 from packed_texts import Bytes, chunks_in, ids_in, jsonl, sequences_in, some_texts, texts_in
 
 import tarred_datasets as td
-from tarred_datasets.packing.text import files as texts
+from tarred_datasets.packing.text import files as text_files
+from tarred_datasets.packing.text import lines as text_lines
 from tarred_datasets.packing.text import objects as text_objects
 from tarred_datasets.packing.text import survey as text_survey
 
@@ -26,7 +27,7 @@ TOKENS = [[5, 70_000, 0], [1], list(range(40))]
 
 @pytest.fixture(autouse=True)
 def small_slices(monkeypatch):
-    for module in (texts, text_survey, text_objects):
+    for module in (text_files, text_survey, text_objects):
         monkeypatch.setattr(module, "SLICE_BYTES", 1500)
     monkeypatch.setattr(text_objects, "_STAGED_WEIGHT", 1500)
 
@@ -88,6 +89,60 @@ def test_a_command_that_prints_a_json_array_is_not_taken_for_text(tmp_path):
         pack(f"pipe:cat {tmp_path}/a", tmp_path / "out")
     (tmp_path / "a").write_text("[1]\nA note.\n")
     assert texts_in(pack(f"pipe:cat {tmp_path}/a", tmp_path / "out")) == ["[1]", "A note."]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b'{"text": "cut', b'{"text": "cut\n' + jsonl(TEXTS), jsonl(TEXTS)[20:], json.dumps(RECORDS, indent=1).encode()],
+    ids=["alone", "end", "start", "indented"],
+)
+@pytest.mark.parametrize("way", ["{0}", "pipe:cat {0}"])
+def test_json_with_a_broken_first_line_is_not_taken_for_text(tmp_path, data, way):
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(td.ManifestError, match="line 1 is not a JSON object"):
+        pack(way.format(tmp_path / "a"), tmp_path / "out")
+
+
+@pytest.mark.parametrize("lines", [["{laughs} Yes.", "{}"], ['He wrote "text": twice.'], ["{", '"cells": []', "}"]])
+def test_text_with_braces_or_quotes_stays_text(tmp_path, lines):
+    (tmp_path / "a").write_text("\n".join(lines))
+    assert texts_in(pack(tmp_path / "a", tmp_path / "out")) == lines
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "objects", pytest.param("dataset", marks=pytest.mark.slow)])
+def test_a_null_field_gives_way_to_the_next_default(tmp_path, form):
+    nothing = {"text": None, "messages": None, "input_ids": None, "attention_mask": None}
+    given = [{"text": "a", "input_ids": [9]}] * 40 + [{"input_ids": [5, 6, 0], "attention_mask": [1, 1, 0]}]
+    records = [nothing | own for own in [*given, {"input_ids": [7]}, {}]]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    (tmp_path / "a.parquet").write_bytes(parquet(records))
+    if form == "dataset":
+        source = peer("datasets").Dataset.from_list(records)
+    else:
+        source = records if form == "objects" else tmp_path / f"a.{form}"
+    packed = pack(source, tmp_path / "out")
+    assert (sequences_in(packed), packed.filtered) == ([[257, 97, 258]] * 40 + [[5, 6], [7]], {"empty": 1})
+    assert pack(source, tmp_path / "named", field="text").filtered == {"empty": 3}
+
+
+def test_a_later_default_column_is_not_read_while_the_first_has_no_nulls(tmp_path, monkeypatch):
+    (tmp_path / "a.parquet").write_bytes(parquet([{"text": "a", "input_ids": [9]}]))
+    read, records = set(), text_files.arrow_records
+    monkeypatch.setattr(text_files, "arrow_records", lambda batch: read.update(batch.schema.names) or records(batch))
+    assert (texts_in(pack(tmp_path / "a.parquet", tmp_path / "out")), read) == (["a"], {"text"})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.parquet"])
+def test_a_member_that_fails_its_stored_checksum_is_not_packed(tmp_path, name):
+    data = FORMS["a.parquet" if name == "a.parquet" else "a.jsonl"]
+    tar = write_tar(tmp_path / "a.tar", {name: data, "last.txt": b"end"})
+    assert command("index", tar, "--checksums", "--workers", 1).exit_code == 0
+    assert pack(tar, tmp_path / "sound").samples == len(TEXTS) + 1
+    with open(tar, "r+b") as file:
+        file.seek(512 + data.index(b"x = 1"))
+        file.write(b"z")
+    with pytest.raises(td.ShardError, match=f"'{name}' in .* has changed since it was packed"):
+        pack(tar, tmp_path / "damaged")
 
 
 @pytest.mark.parametrize("fields", [{}, {"tgt_field": 1}])
@@ -158,8 +213,8 @@ def test_thousands_of_small_files_share_tars(tmp_path):
 
 def test_a_compressed_file_is_gone_through_a_few_times_however_many_tars_it_gives(tmp_path, monkeypatch):
     (tmp_path / "a.jsonl.zst").write_bytes(FORMS["a.jsonl.zst"])
-    opened, stream_lines = [], texts.stream_lines
-    monkeypatch.setattr(texts, "stream_lines", lambda *given: opened.append(given) or stream_lines(*given))
+    opened, stream_lines = [], text_lines.stream_lines
+    monkeypatch.setattr(text_lines, "stream_lines", lambda *given: opened.append(given) or stream_lines(*given))
     assert len(pack(tmp_path / "a.jsonl.zst", tmp_path / "out", shard_tokens=300).shards) > 20
     assert len(opened) == 3  # To check it, to sample it, and to pack it.
 

@@ -9,7 +9,7 @@ from packed_texts import jsonl, sequences_in
 from translators import LANGUAGES, own_pairs, translator
 
 import tarred_datasets as td
-from tarred_datasets.packing.text import sharding as text_sharding
+from tarred_datasets.packing.text import sharding
 
 pytestmark = pytest.mark.slow
 
@@ -118,7 +118,7 @@ def chats(smol, tmp_path_factory):
     records = [{"id": name, "messages": messages} for name, messages in talks.items()]
     options = {"tokenizer": smol, "special_tokens": "own", "id_field": "id", "shard_tokens": 1500}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_sharding, "CHUNK_TOKENS", 500)
+        patch.setattr(sharding, "CHUNK_TOKENS", 500)
         td.pack_text(records[:7] + plain[:3] + records[7:], out, **options)
     assert len(td.pack_text(plain[3:], out, append=True, **options).shards) > 2
     labels = {name: labels_of(smol, messages) for name, messages in talks.items()}

@@ -17,11 +17,11 @@ from servers import Http
 import tarred_datasets as td
 from tarred_datasets.audio.augment.augmentor import AudioAugmentor
 from tarred_datasets.engine.loader.feed import Delivery
+from tarred_datasets.packing.executor import usable_cores
 from tarred_datasets.tools.bench import timing
 from tarred_datasets.tools.bench.advice import advise
 from tarred_datasets.tools.bench.contents import ClipFormat
 from tarred_datasets.tools.bench.findings import Breakdown, Findings, Trial
-from tarred_datasets.tools.bench.machine import usable_cores
 from tarred_datasets.tools.bench.measure import default_workers, measure
 from tarred_datasets.tools.bench.stages import Profile, Stage
 

@@ -108,7 +108,3 @@ def seconds_in(record: Record, keys: Sequence[str]) -> float:
 def placed(place: str, fault: object) -> str:
     """The place of a clip from a tar is its member, which most faults name already."""
     return str(fault) if place in str(fault) else f"{place}: {fault}"
-
-
-def listing(faults: Sequence[str], what: str) -> str:
-    return "\n".join([f"{len(faults)} line(s) {what}:", *faults])

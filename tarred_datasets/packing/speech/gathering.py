@@ -13,16 +13,17 @@ from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, TRACK
 from tarred_datasets.errors import DecodeError, ManifestError, ShardError
 from tarred_datasets.formats.json_lines import Record
 from tarred_datasets.packing.executor import Executor
+from tarred_datasets.packing.job import listing
 from tarred_datasets.packing.speech import columns, segments
 from tarred_datasets.packing.speech.bounded_lines import BoundedLines
 from tarred_datasets.packing.speech.channels import only_channels
 from tarred_datasets.packing.speech.clip_table import ClipTable
-from tarred_datasets.packing.speech.clips import MAIN, AudioFile, Clip, ClipBytes, FurtherClip, listing, seconds_in
+from tarred_datasets.packing.speech.clips import MAIN, AudioFile, Clip, ClipBytes, FurtherClip, seconds_in
 from tarred_datasets.packing.speech.conversion import Conversion
 from tarred_datasets.packing.speech.further_files import FurtherFiles
 from tarred_datasets.packing.speech.measuring import measure
 from tarred_datasets.packing.speech.paths import Finder
-from tarred_datasets.packing.staging import StagedAudio
+from tarred_datasets.packing.speech.staged_audio import StagedAudio
 from tarred_datasets.storage.files import OpenFiles, describe
 
 _REWRITTEN = frozenset([*PATH_KEYS[:2], "shard_id"])

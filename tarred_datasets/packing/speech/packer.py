@@ -26,7 +26,7 @@ from tarred_datasets.packing.speech.paths import Finder
 from tarred_datasets.packing.speech.sharding import Settings
 from tarred_datasets.packing.speech.sources.files import gather_files
 from tarred_datasets.packing.speech.sources.objects import gather_samples
-from tarred_datasets.packing.staging import StagedAudio
+from tarred_datasets.packing.speech.staged_audio import StagedAudio
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.patterns import PathLike, Paths

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +32,8 @@ Entry: TypeAlias = tuple[Content, int, str | int | None]
 
 NO_TOKENIZER = "Give either a tokenizer, or train_vocab_size to have one trained"
 
+T = TypeVar("T")
+
 _MISSING = object()
 _MOST_ID = (1 << 32) - 1
 
@@ -43,7 +46,7 @@ class UnusableRecord(Exception):
 class Fields:
     """`field` and `id_field` are keys (dotted if nested), columns from 0, or names in a TSV header.
 
-    Without a `field`, a record gives the first of `default_keys` that it has, and a row its `default_column`.
+    Without a `field`, a record gives the first of `default_keys` that is not null, and a row its `default_column`.
     With `is_shared`, the other side of a pair comes from the same records. With `reads_marks`, padding and labels of
     ready token IDs are told by the keys beside them, as in token files.
     """
@@ -65,22 +68,25 @@ class Fields:
     def column(self) -> str | int:
         return self.default_column if self.field is None else self.field
 
-    def columns_among(self, names: Collection[str]) -> list[str]:
-        """The columns of a table that have to be read."""
-        found = [name for key in self.keys for name in (key, key.partition(".")[0]) if name in names]
+    def columns_among(self, names: Collection[str], may_have_nulls: Callable[[str], bool]) -> list[str]:
+        """The columns of a table that have to be read. A later default is needed only where the earlier are null."""
+        columns = (key if key in names else key.partition(".")[0] for key in self.keys)
+        found = [name for name in columns if name in names]
         if not found:
             raise UnusableRecord(f"has no column {self.keys[0]!r}, only {list(names)!r:.300}. Name the right field.")
+        last = next((at for at, name in enumerate(found[:-1]) if not may_have_nulls(name)), len(found))
+        contents = found[: last + 1]
         ids = () if self.id_field is None else (str(self.id_field), str(self.id_field).partition(".")[0])
-        marks = MARKING_KEYS if self.reads_marks and found[0] in FIELDS else ()
-        return list(dict.fromkeys([found[0], *(name for name in (*ids, *marks) if name in names)]))
+        marks = MARKING_KEYS if self.reads_marks and any(name in FIELDS for name in contents) else ()
+        return list(dict.fromkeys([*contents, *(name for name in (*ids, *marks) if name in names)]))
 
     def entry(self, record: Any) -> Entry:
         """A record that is no dict and no row of texts is the content itself."""
         value, own_id, marks = record, _MISSING, {}
         if type(record) is dict or isinstance(record, Mapping):
-            for key in self.keys:
-                if (value := _looked_up(record, key)) is not _MISSING:
-                    break
+            key = self.keys[0]
+            if type(value := _looked_up(record, key)) is not str:
+                key, value = self._first_filled(record)
             if self.field is None and key == "messages" and isinstance(value, str):
                 raise UnusableRecord(
                     "has a string under 'messages'. Make it a list of messages, or name the field to pack it as text."
@@ -98,8 +104,16 @@ class Fields:
             content = _marked(content.tokens, marks)
         return content, weight, None if self.id_field is None else self._id(own_id)
 
-    def no_text(self) -> UnusableRecord:
-        return UnusableRecord(f"is not a JSON object with text under {self.keys[0]!r}. Name the right field.")
+    def _first_filled(self, record: Mapping[str, Any]) -> tuple[str, Any]:
+        """A key and its value. Where texts and conversations are mixed, each record has null for the other."""
+        otherwise = _MISSING
+        for key in self.keys:
+            if (value := _looked_up(record, key)) is _MISSING:
+                continue
+            if not _is_null(value):
+                return key, value
+            otherwise = None
+        return "", otherwise
 
     def _content(self, value: Any) -> tuple[Content, int]:
         if type(value) is not str:
@@ -107,10 +121,10 @@ class Fields:
                 return _token_ids(value)
             if isinstance(value, list | tuple):
                 return self._conversation(value) if value and isinstance(value[0], Mapping) else _token_ids(value)
-            if value is None or (isinstance(value, float) and math.isnan(value)):
+            if _is_null(value):
                 return ("", 1) if self.has_tokenizer else _token_ids([])
             if not isinstance(value, str | bytes | int | float | np.generic):
-                raise self.no_text()
+                raise UnusableRecord(f"is not a JSON object with text under {self.keys[0]!r}. Name the right field.")
         if not self.has_tokenizer:
             raise ValueError(NO_TOKENIZER)
         try:
@@ -142,12 +156,12 @@ class Fields:
         return value
 
 
-def by_weight(entries: Iterable[Entry], weight: int) -> Iterator[list[Entry]]:
-    """Consecutive entries, until their weights add up to so much."""
+def by_weight(items: Iterable[T], weight: int, weight_of: Callable[[Any], int] = itemgetter(1)) -> Iterator[list[T]]:
+    """Consecutive items, until their weights add up to so much. By default the items are entries."""
     block, total = [], 0
-    for entry in entries:
-        block.append(entry)
-        total += entry[1]
+    for item in items:
+        block.append(item)
+        total += weight_of(item)
         if total >= weight:
             yield block
             block, total = [], 0
@@ -167,10 +181,15 @@ def arrow_records(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
 
 
 def _values(column: pa.Array) -> list[Any]:
-    if not is_id_list(column.type) or column.flatten().null_count:
+    if not is_id_list(column.type) or column.null_count or column.flatten().null_count:
         return list(column.to_pylist())
-    stops = np.cumsum(column.value_lengths().fill_null(0).to_numpy())
+    stops = np.cumsum(column.value_lengths().to_numpy())
     return list(np.split(column.flatten().to_numpy(), stops[:-1])) if len(column) else []
+
+
+def _is_null(value: Any) -> bool:
+    """pandas has NaN for it."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _looked_up(record: Any, key: str) -> Any:

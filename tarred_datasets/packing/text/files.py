@@ -14,13 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tarred_datasets.errors import ManifestError, ShardError
-from tarred_datasets.formats.delimited import tsv_cells
 from tarred_datasets.formats.tar_index import index_of
-from tarred_datasets.formats.text_files import MOST_LINE_BYTES, decode_text, stream_lines
-from tarred_datasets.packing.text.entries import NO_TOKENIZER, Entry, Fields, UnusableRecord, arrow_records
-from tarred_datasets.storage import urls
+from tarred_datasets.formats.text_files import MOST_LINE_BYTES
+from tarred_datasets.packing.text.entries import Entry, Fields, UnusableRecord, arrow_records, by_weight
+from tarred_datasets.packing.text.lines import SUFFIXES, form_of, line_entries, named_form
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.fetch.compression import codec_of, plain
+from tarred_datasets.storage.fetch.compression import codec_of
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member, MemberView, Span
 from tarred_datasets.storage.patterns import TAR_SUFFIXES, Kind, with_compressed
@@ -28,15 +27,8 @@ from tarred_datasets.storage.threads import in_threads
 
 SLICE_BYTES = 64 << 20
 
-_SUFFIXES = {
-    "plain": with_compressed(".txt"),
-    "tsv": with_compressed(".tsv"),
-    "json": with_compressed(".jsonl", ".json", ".ndjson"),
-    "parquet": (".parquet",),
-}
-TEXTS = Kind("text file", (*itertools.chain(*_SUFFIXES.values()), *TAR_SUFFIXES), ManifestError)
+TEXTS = Kind("text file", (*itertools.chain(*SUFFIXES.values()), *TAR_SUFFIXES), ManifestError)
 
-_JSON = json.JSONDecoder(strict=False)
 _HEAD = 1 << 16
 _LINE_END = re.compile(rb"\n[^\0]")  # A slice that began with a line feed and a zero would be taken for UTF-16.
 _PARQUET_ROWS = 256
@@ -91,36 +83,22 @@ class _LineSlice(_FileSlice):
     def entries(self, skipped: int) -> Generator[Entry, None, None]:
         with OpenFiles() as files:
             whole = _opened(self.span, files)
-            form, member = _form(whole, self.fields), whole
+            form, member = form_of(whole, self.fields), whole
             if self.size < whole.size:  # It starts with the line feed before it, which shows how lines end.
                 start = self.start and _line_end(whole, self.start)
                 member = Member(files, whole.file, "", start, min(_line_end(whole, self.stop) + 1, whole.size) - start)
+                if form == "plain" and not self.is_first:
+                    skipped += 1  # That line feed would give an empty entry.
             try:
-                yield from self._entries(member, form, skipped, 0)
+                yield from line_entries(member, form, self.fields, skipped, 0)
             except ManifestError:
                 if not self.is_first:  # Once more, now that it is worth counting the lines before.
                     before = Member(files, whole.file, "", 0, member.start)
-                    for _ in self._entries(member, form, 0, sum(piece.count(b"\n") for piece in before.pieces())):
+                    lines_before = sum(piece.count(b"\n") for piece in before.pieces())
+                    for _ in line_entries(member, form, self.fields, 0, lines_before):
                         pass
                 raise
             files.confirm()
-
-    def _entries(self, member: Member, form: str, skipped: int, lines_before: int) -> Iterator[Entry]:
-        fields, lines = self.fields, stream_lines(member, lines_before)
-        if form == "json" and fields.unit == "line":
-            return _json_entries(enumerate(lines, lines_before + 1), fields, member, skipped)
-        if not fields.has_tokenizer:
-            raise ValueError(NO_TOKENIZER)
-        if fields.id_field is not None and (form == "plain" or fields.unit != "line"):
-            raise ManifestError(f"{member} is not read as records, so it has no IDs. Leave out the field for IDs.")
-        if fields.unit != "line":
-            entries = ((text, len(text) + 1, None) for text in _joined_texts(member, lines, form, fields))
-            return itertools.islice(entries, skipped, None)
-        if form == "tsv":
-            rows = itertools.islice(_cells(lines, fields, member), skipped, None)
-            return ((text.strip(), len(text) + 1, own_id) for text, own_id in rows)
-        lines = itertools.islice(lines, skipped + (0 if self.is_first else 1), None)
-        return ((line.strip(), len(line) + 1, None) for line in lines)
 
 
 class _ParquetSlice(_FileSlice):
@@ -130,7 +108,7 @@ class _ParquetSlice(_FileSlice):
         with OpenFiles() as files, _parquet(_opened(self.span, files)) as table:
             number = sum(table.metadata.row_group(group).num_rows for group in range(self.start))
             try:
-                columns = self.fields.columns_among(table.schema_arrow.names)
+                columns = self.fields.columns_among(table.schema_arrow.names, partial(self._may_have_nulls, table))
             except UnusableRecord as fault:
                 raise ManifestError(f"{self.name} {fault}") from None
             for batch in table.iter_batches(_PARQUET_ROWS, range(self.start, self.stop), columns, use_threads=False):
@@ -143,6 +121,12 @@ class _ParquetSlice(_FileSlice):
                 except UnusableRecord as fault:
                     raise ManifestError(f"{self.name}, row {number} {fault}") from None
             files.confirm()
+
+    def _may_have_nulls(self, table: pq.ParquetFile, name: str) -> bool:
+        leaves = [at for at in range(len(table.schema)) if f"{table.schema.column(at).path}.".startswith(f"{name}.")]
+        groups = map(table.metadata.row_group, range(self.start, self.stop))
+        statistics = (group.column(at).statistics for group in groups for at in leaves)
+        return any(own is None or not own.has_null_count or own.null_count for own in statistics)
 
 
 def file_slices(found: Sequence[File], storage: Storage, fields: Fields) -> list[TextSlice]:
@@ -159,7 +143,7 @@ def _slices_of(storage: Storage, fields: Fields, file: File) -> list[TextSlice]:
     slices: list[TextSlice] = []
     with OpenFiles() as files:
         for member in _members(file, storage, files):
-            span, form = Span(member.file, member.start, member.size, member.name, member.crc), _named_form(member)
+            span, form = Span(member.file, member.start, member.size, member.name, member.crc), named_form(member)
             if form == "parquet" or (form is None and _is_parquet(member)):
                 slices += [_ParquetSlice(span, fields, *groups) for groups in _row_groups(member)]
             elif _can_be_cut(member, fields):
@@ -173,7 +157,7 @@ def _slices_of(storage: Storage, fields: Fields, file: File) -> list[TextSlice]:
 def _members(file: File, storage: Storage, files: OpenFiles) -> Iterator[Member]:
     whole = Member.whole(file, files)
     is_tar = file.location.lower().endswith(TAR_SUFFIXES)
-    if not is_tar and (_named_form(whole) or whole.head(263)[257:] not in (b"ustar\0", b"ustar ")):
+    if not is_tar and (named_form(whole) or whole.head(263)[257:] not in (b"ustar\0", b"ustar ")):
         yield whole
         return
     index = index_of(file, storage)
@@ -190,49 +174,13 @@ def _opened(span: Span, files: OpenFiles) -> Member:
     return Member(files, span.file, span.name, span.start, span.size, span.crc)
 
 
-def _is_piped(member: Member) -> bool:
-    return not member.name and member.file.location.startswith(urls.PIPE)
-
-
-def _named_form(member: Member) -> str | None:
-    """What a command prints need not be what the files in it are."""
-    name = "" if _is_piped(member) else (member.name or member.file.location).lower()
-    return next((form for form, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), None)
-
-
-def _form(member: Member, fields: Fields) -> str:
-    """By the name or, if that does not say, by the first line. A whole file, such as source code, may be any text."""
-    form, is_piped = _named_form(member), _is_piped(member)
-    if form is None and (fields.unit != "file" or is_piped) and _is_record(_first_line(member), fields):
-        return "json"
-    if form in (None, "plain"):
-        has_columns = fields.field is not None or (is_piped and ".tsv" in member.file.location.lower())
-        return "tsv" if has_columns or (fields.is_shared and "\t" in _first_line(member)) else "plain"
-    return str(form)
-
-
-def _first_line(member: Member) -> str:
-    return next(filter(str.strip, stream_lines(member)), "")
-
-
-def _is_record(line: str, fields: Fields) -> bool:
-    """A line like "[1]" is text if there is a tokenizer."""
-    try:
-        value = _JSON.decode(line)
-    except (json.JSONDecodeError, RecursionError):
-        return False
-    if isinstance(value, list):
-        return not fields.has_tokenizer or any(isinstance(item, dict) for item in value)
-    return isinstance(value, dict)
-
-
 def _can_be_cut(member: Member, fields: Fields) -> bool:
     """Whether it is large, and any of its lines can be read without those before."""
     if member.size <= SLICE_BYTES or member.name or fields.unit != "line":
         return False
     head = member.head(_HEAD)
     is_utf8 = not codec_of(head) and json.detect_encoding(head).startswith("utf-8")
-    return is_utf8 and (b"\n" in head or b"\r" not in head) and _form(member, fields) != "tsv"
+    return is_utf8 and (b"\n" in head or b"\r" not in head) and form_of(member, fields) != "tsv"
 
 
 def _line_end(member: Member, at: int) -> int:
@@ -242,72 +190,6 @@ def _line_end(member: Member, at: int) -> int:
         if match := _LINE_END.search(member.read(start, _HEAD + 1)):
             return start + match.start()
     return limit
-
-
-def _json_entries(lines: Iterator[tuple[int, str]], fields: Fields, member: Member, skipped: int) -> Iterator[Entry]:
-    filled = (numbered for numbered in lines if numbered[1] and not numbered[1].isspace())
-    for number, line in itertools.islice(filled, skipped, None):
-        try:
-            try:
-                record = _JSON.decode(line)
-            except (ValueError, RecursionError):
-                raise UnusableRecord("is not a JSON object. Each line must hold one whole record.") from None
-            yield fields.entry(record)
-        except UnusableRecord as fault:
-            raise ManifestError(f"{member}, line {number} {fault}") from None
-
-
-def _joined_texts(member: Member, lines: Iterator[str], form: str, fields: Fields) -> Iterator[str]:
-    """Its paragraphs, or all of it."""
-    if form == "plain" and fields.unit == "file":
-        yield decode_text(b"".join(plain(member.pieces(), str(member))), member)
-        return
-    if form == "json":
-        lines = (_text_of(entry, member) for entry in _json_entries(enumerate(lines, 1), fields, member, 0))
-    elif form == "tsv":
-        lines = (text for text, _ in _cells(lines, fields, member))
-    if fields.unit == "file":
-        yield "\n".join(lines)
-    else:
-        yield from (
-            "\n".join(own) for filled, own in itertools.groupby(lines, lambda line: bool(line.strip())) if filled
-        )
-
-
-def _text_of(entry: Entry, member: Member) -> str:
-    if not isinstance(entry[0], str):
-        raise ManifestError(f"{member} has conversations or token IDs, which cannot be joined. Pack each by itself.")
-    return entry[0]
-
-
-def _cells(lines: Iterator[str], fields: Fields, member: Member) -> Iterator[tuple[str, str | None]]:
-    """Each row's text and ID. There is a header if either is given by name."""
-    wanted = [str(field) for field in (fields.column, fields.id_field) if field is not None]
-    columns = list(map(int, wanted)) if all(map(str.isdecimal, wanted)) else None
-    width = 0
-    for number, cells in enumerate(tsv_cells(lines), 1):
-        width = width or len(cells)
-        if not cells:
-            if columns is not None:  # Blank lines above a header are no entries.
-                yield "", None
-        elif columns is None:
-            columns = [_column_in(cells, field, member) for field in wanted]
-        elif not max(columns) < len(cells) <= width:
-            raise ManifestError(
-                f"{member}, line {number} has {len(cells)} column(s), where the first line has {width} and column "
-                f"{max(columns)} is wanted. Remove any tab or line break from its text."
-            )
-        else:
-            yield cells[columns[0]], None if fields.id_field is None else cells[columns[1]]
-
-
-def _column_in(header: list[str], field: str, member: Member) -> int:
-    names = [name.strip().casefold() for name in header]
-    if field.isdecimal():
-        return int(field)
-    if field.casefold() not in names:
-        raise ManifestError(f"{member} has no column {field!r} in its first line, {header!r:.200}. Name another.")
-    return names.index(field.casefold())
 
 
 def _is_parquet(member: Member) -> bool:
@@ -327,9 +209,5 @@ def _row_groups(member: Member) -> Iterator[tuple[int, int, int]]:
     """The first and the end of each run of row groups that makes a slice, and its bytes."""
     with _parquet(member) as table:
         sizes = [table.metadata.row_group(group).total_byte_size for group in range(table.num_row_groups)]
-    start, total = 0, 0
-    for stop, size in enumerate(sizes, 1):
-        total += size
-        if total >= SLICE_BYTES or stop == len(sizes):
-            yield start, stop, total
-            start, total = stop, 0
+    for groups in by_weight(range(len(sizes)), SLICE_BYTES, sizes.__getitem__):
+        yield groups[0], groups[-1] + 1, sum(sizes[group] for group in groups)

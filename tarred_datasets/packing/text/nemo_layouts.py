@@ -10,7 +10,6 @@ import pickle
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,9 @@ from tarred_datasets.engine.deferred import Array
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.formats import stored_index
 from tarred_datasets.packing import claims
-from tarred_datasets.packing.output import TarWriter, new_folder, npy_bytes, write_tar
+from tarred_datasets.packing.output import TarWriter, npy_bytes
 from tarred_datasets.packing.text.chunks import CHUNK_TOKENS, ChunkMaker, nothing_left
+from tarred_datasets.packing.text.entries import by_weight
 from tarred_datasets.packing.text.survey import SurveyedSide
 from tarred_datasets.plan.hashing import derive, permutation
 from tarred_datasets.storage.member import Member
@@ -32,10 +32,9 @@ from tarred_datasets.storage.writing import Folder
 Row = Sequence[Array]
 """The IDs of a text, or of each side of a pair."""
 
-Written = tuple[list[Path], dict[str, Any]]
+Written = tuple[list[str], dict[str, Any]]
 """Tars, and their metadata."""
 
-_FINISHED = "metadata*.json"
 _FRAGMENT_TOKENS = 1 << 23  # What is sorted at once for NeMo's batches.
 _MULTIPLE = 8
 
@@ -44,13 +43,13 @@ _MULTIPLE = 8
 class NemoLayout:
     """`metadata` is that file's name. `write_rows` takes the rows, and each side's padding."""
 
-    folder: Path
+    folder: Folder
     metadata: str
     write_rows: Callable[[Iterable[Row], Sequence[int]], Written]
 
     @classmethod
-    def of_batches(cls, out: Folder, sides: Sequence[str], tokens: int, per_tar: int) -> "NemoLayout":
-        folder = new_folder(out.location, _FINISHED)
+    def of_batches(cls, folder: Folder, sides: Sequence[str], tokens: int, per_tar: int) -> "NemoLayout":
+        _check_free(folder)
         tokens = arguments.whole("tokens_in_batch", tokens, 1)
         per_tar = arguments.whole("num_batches_per_tarfile", per_tar, 1)
 
@@ -64,8 +63,8 @@ class NemoLayout:
         return cls(folder, f"metadata.tokens.{tokens}.json" if len(sides) == 2 else METADATA, write_rows)
 
     @classmethod
-    def of_chunks(cls, out: Folder, lines: int, shards: int) -> "NemoLayout":
-        folder = new_folder(out.location, _FINISHED)
+    def of_chunks(cls, folder: Folder, lines: int, shards: int) -> "NemoLayout":
+        _check_free(folder)
         lines, shards = arguments.whole("chunk_size", lines, 1), arguments.whole("num_shards", shards, 1)
         return cls(folder, METADATA, lambda rows, _: _write_chunks(rows, folder, lines, shards))
 
@@ -75,17 +74,24 @@ class NemoLayout:
         """Return the tars, and what is left out. No run carries on from a killed one, so none takes over either."""
         total, dropped = len(sides[0]), Counter[str]()
         pads = [-1 if encoder is None else encoder.pad_id for encoder in maker.encoders]
-        with claims.claimed(Folder(self.folder), None) as claim, progress_bar("Packing", total, progress) as advance:
-            new_folder(self.folder, _FINISHED)
+        with claims.claimed(self.folder, None) as claim, progress_bar("Packing", total, progress) as advance:
+            _check_free(self.folder)
             claim.folder.remove_all_partials(stored_index.FOLDER)
             paths, facts = self.write_rows(_rows(sides, maker, dropped, advance), pads)
             if not paths:
                 raise nothing_left(total, dropped)
-            facts |= {"tar_files": list(map(str, paths)), "filtered": dropped}
+            facts |= {"tar_files": paths, "filtered": dropped}
             # The metadata is last, so that it marks a finished dataset.
             for name, content in {**files, self.metadata: json.dumps(facts, indent=1).encode()}.items():
                 claim.folder.write(name, content)
-        return facts["tar_files"], dict(dropped)
+        return paths, dict(dropped)
+
+
+def _check_free(folder: Folder) -> None:
+    if not folder.is_local:
+        raise ConfigError(f"{folder} is not a local folder. Write to one, and upload that.")
+    if folder.matches("metadata*.json"):
+        raise ConfigError(f"{folder} already holds a dataset. Choose another folder, or remove it first.")
 
 
 def _rows(
@@ -101,12 +107,12 @@ def _rows(
         advance(chunk.entries)
 
 
-def _write_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, tokens: int, per_tar: int) -> Written:
+def _write_batches(rows: Iterable[Row], pads: dict[str, int], folder: Folder, tokens: int, per_tar: int) -> Written:
     """Pickled batches of similar lengths: translation pairs, or with one entry in `pads`, sentences."""
     pairs, paths, count = len(pads) == 2, [], itertools.count()
 
     def members() -> Iterator[tuple[str, Member]]:
-        for fragment, own in enumerate(_fragments(rows)):
+        for fragment, own in enumerate(by_weight(rows, _FRAGMENT_TOKENS, lambda row: 1 + sum(map(len, row)))):
             batches = list(_batches(own, tokens))
             for number, at in enumerate(permutation(derive(fragment), len(batches))):
                 batch = {
@@ -117,18 +123,21 @@ def _write_batches(rows: Iterable[Row], pads: dict[str, int], folder: Path, toke
                 yield name, Member.of_bytes(pickle.dumps(batch, 4), name)
 
     for number, group in enumerate(_groups(members(), per_tar), 0 if pairs else 1):
-        paths.append(folder / f"parallel{'.' if pairs else '-'}batches.tokens.{tokens}.{number}.tar")
-        write_tar(paths[-1], group)
+        tar = f"parallel{'.' if pairs else '-'}batches.tokens.{tokens}.{number}.tar"
+        with TarWriter.to(folder, tar) as writer:
+            for name, member in group:
+                writer.add(name, member)
+        paths.append(folder / tar)
     return paths, {"num_batches": next(count)}
 
 
-def _write_chunks(rows: Iterable[Row], folder: Path, lines: int, shards: int) -> Written:
+def _write_chunks(rows: Iterable[Row], folder: Folder, lines: int, shards: int) -> Written:
     """int64 vectors of so many lines, dealt to the tars in turn."""
     counts, writers = {}, []
     with contextlib.ExitStack() as stack:
         for number, chunk in enumerate(_groups(rows, lines)):
             if number < shards:
-                writers.append(stack.enter_context(TarWriter.to(Folder(folder), f"text_{number}.tar")))
+                writers.append(stack.enter_context(TarWriter.to(folder, f"text_{number}.tar")))
             tokens, name = np.concatenate([row[0] for row in chunk], dtype=np.int64), f"chunk_{number}.npy"
             writers[number % shards].add(name, Member.of_bytes(npy_bytes(tokens), name))
             counts[number] = len(tokens)
@@ -154,18 +163,6 @@ def _matrix(sequences: list[Array], pad: int) -> Array:
     matrix = np.full((len(sequences), lengths.max()), pad, np.int64)
     matrix[np.arange(lengths.max()) < lengths[:, None]] = np.concatenate(sequences)
     return matrix
-
-
-def _fragments(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    fragment, total = [], 0
-    for row in rows:
-        fragment.append(row)
-        total += 1 + sum(map(len, row))
-        if total >= _FRAGMENT_TOKENS:
-            yield fragment
-            fragment, total = [], 0
-    if fragment:
-        yield fragment
 
 
 def _groups(items: Iterable[Any], size: int) -> Iterator[Iterator[Any]]:

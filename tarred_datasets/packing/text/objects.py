@@ -82,9 +82,10 @@ class _StagedSlice:
 
 def dataset_slices(dataset: Any, fields: Fields) -> list[TextSlice]:
     try:
-        dataset = dataset.select_columns(fields.columns_among(dataset.column_names))
+        columns = fields.columns_among(dataset.column_names, lambda name: dataset.data.column(name).null_count > 0)
     except UnusableRecord as fault:
         raise ManifestError(f"The dataset {fault}") from None
+    dataset = dataset.select_columns(columns)
     dataset = dataset.with_format("arrow" if any(map(is_id_list, dataset.data.schema.types)) else None)
     row_bytes = max(ceil_div(dataset.data.nbytes, max(len(dataset.data), 1)), 1)
     cuts = itertools.pairwise([*range(0, len(dataset), ceil_div(SLICE_BYTES, row_bytes)), len(dataset)])

@@ -1,57 +1,24 @@
 """`pack_text` and `pack_translation`: text from any source to token shards."""
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tarred_datasets import arguments
-from tarred_datasets.catalogs.folders import WORK
-from tarred_datasets.catalogs.tokens.metadata import METADATA
 from tarred_datasets.errors import ConfigError, ManifestError
 from tarred_datasets.packing.executor import Executor
-from tarred_datasets.packing.running import run_jobs
-from tarred_datasets.packing.staging import staging
 from tarred_datasets.packing.text import nemo_layouts
-from tarred_datasets.packing.text.chunks import ChunkMaker, nothing_left
-from tarred_datasets.packing.text.entries import NO_TOKENIZER, Fields
-from tarred_datasets.packing.text.files import TEXTS, TextSlice, file_slices
-from tarred_datasets.packing.text.job import TextInput, TextJob, digest_of
-from tarred_datasets.packing.text.metadata import TextBase
-from tarred_datasets.packing.text.objects import dataset_slices, is_indexed_dataset, staged_slices, told_apart
-from tarred_datasets.packing.text.sharding import tally_weight
-from tarred_datasets.packing.text.survey import SurveyedSide, close_slices, entries_of, survey_side
-from tarred_datasets.packing.text.tokenizer_training import train
+from tarred_datasets.packing.text.chunks import ChunkMaker
+from tarred_datasets.packing.text.entries import Fields
+from tarred_datasets.packing.text.steps import PackedText, TextRun, TextSource, refuse_together
+from tarred_datasets.packing.text.survey import SurveyedSide
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import PathLike, Paths
-from tarred_datasets.storage.progress import progress_bar
 from tarred_datasets.storage.writing import Folder
-from tarred_datasets.text.encoding import SPECIAL_TOKENS, Encoder
 
 _CLEAN_TOKENS = 512
 _SHARD_TOKENS = 1 << 24
-_MODEL = "tokenizer.model"
 _TEXT_KEYS, _ID_KEYS = ("text", "messages", "conversations", "input_ids"), ("input_ids", "tokens", "text")
-
-
-@dataclass(frozen=True)
-class PackedText:
-    """What was written. `shards` and `metadata` are a dataset's first two arguments; `tokenizers` follow them.
-
-    `samples` and `filtered` count this source. While parts are missing, `finished` is false and none is filtered yet.
-    """
-
-    shards: list[str]
-    metadata: str
-    tokenizers: list[Any]
-    samples: int
-    filtered: dict[str, int]
-    finished: bool = True
 
 
 def pack_translation(
@@ -134,13 +101,13 @@ def pack_translation(
         ```
     """
     if keep_all:
-        _refuse("keep_all", clean=clean, max_tokens=max_tokens, max_ratio=max_ratio, nemo_layout=nemo_layout)
+        refuse_together("keep_all", clean=clean, max_tokens=max_tokens, max_ratio=max_ratio, nemo_layout=nemo_layout)
     folder = Folder(out, Storage(storage_options=storage_options))
     layout = None
     if nemo_layout:
-        _refuse("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
+        refuse_together("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
         layout = nemo_layouts.NemoLayout.of_batches(folder, ("src", "tgt"), tokens_in_batch, num_batches_per_tarfile)
-    with _TextRun(folder, "translation", append, shard_tokens, Executor(workers, progress, ray), part) as run:
+    with TextRun(folder, "translation", append, shard_tokens, Executor(workers, progress, ray), part) as run:
         run.choose(tokenizer, train_vocab_size, special_tokens)
         settings = [
             {"language": src_lang, "prefix": src_prefix, "stands_alone": True},
@@ -209,8 +176,8 @@ def pack_text(
             it is the tokenizer's own tokens if it ends a text with any, and otherwise BOS and EOS, as far as it has
             them.
         field: A JSON key or Parquet column (dotted if nested), a TSV column counted from 0, or a name in a TSV header.
-            By default it is the first there is of `text`, `messages`, `conversations` and `input_ids`. Without a
-            tokenizer, `input_ids` and `tokens` come first. In TSV it is column 0.
+            By default it is the first that is not null of `text`, `messages`, `conversations` and `input_ids`. Without
+            a tokenizer, `input_ids` and `tokens` come first. In TSV it is column 0.
         id_field: The key or column of an ID to store with each document, which a Loader's plan then shows.
         documents: What a document of plain text is: a `"line"`, a `"paragraph"` between blank lines, or a whole
             `"file"`.
@@ -220,7 +187,7 @@ def pack_text(
         nemo_layout: Write NeMo 1's form: chunks for `TarredL2RLanguageModelingDataset`, or with `tokens_in_batch`,
             batches for `TarredSentenceDataset`. It needs a local folder, starts again after a kill, holds no
             conversations, and cannot go with `id_field`, `append`, `ray` or `part`.
-        chunk_size: In NeMo's layout, the tokens of each chunk.
+        chunk_size: In NeMo's layout, the documents of each chunk.
         num_shards: In NeMo's layout, the number of tars that the chunks go into.
         tokens_in_batch: In NeMo's layout, write batches of so many tokens and not chunks.
         num_batches_per_tarfile: In NeMo's layout, the batches of each tar.
@@ -250,13 +217,13 @@ def pack_text(
     folder = Folder(out, Storage(storage_options=storage_options))
     layout = None
     if nemo_layout:
-        _refuse("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
+        refuse_together("nemo_layout", id_field=id_field is not None, append=append, ray=ray, part=part)
         if tokens_in_batch:
             layout = nemo_layouts.NemoLayout.of_batches(folder, ("src",), tokens_in_batch, num_batches_per_tarfile)
         else:
             layout = nemo_layouts.NemoLayout.of_chunks(folder, chunk_size, num_shards)
             special_tokens = special_tokens or "none"
-    with _TextRun(folder, "text", append, shard_tokens, Executor(workers, progress, ray), part) as run:
+    with TextRun(folder, "text", append, shard_tokens, Executor(workers, progress, ray), part) as run:
         run.choose(tokenizer, train_vocab_size, special_tokens)
         settings = [{"stands_alone": nemo_layout}]
         encoders = run.encoders([tokenizer], settings)
@@ -268,119 +235,7 @@ def pack_text(
         return run.write({"text": sides[0]}, maker, id_field is not None, layout)
 
 
-@dataclass
-class _TextSource:
-    """Files, or else Python objects."""
-
-    files: list[File]
-    objects: Any = None
-
-
-class _TextRun(contextlib.ExitStack):
-    """The steps of both commands, in their order."""
-
-    def __init__(
-        self, folder: Folder, kind: str, append: bool, shard_tokens: int, pool: Executor, part: str | None
-    ) -> None:
-        super().__init__()
-        self._folder, self._pool, self._share = folder, pool, arguments.share(part)
-        self._shard_tokens = arguments.whole("shard_tokens", shard_tokens, 1)
-        self._threads = (os.cpu_count() or 1) if pool.count is None else arguments.whole("workers", pool.count, 1)
-        self._base = TextBase.read(folder, kind) if append else None
-        self._inputs: list[object] = []  # With the settings, they tell one command from another.
-        self._files: dict[str, bytes] = {}
-        self.callback(close_slices)
-
-    def choose(self, tokenizer: Any, vocab_size: int | None, special_tokens: str | None) -> None:
-        if tokenizer is not None and vocab_size is not None:
-            raise ValueError(NO_TOKENIZER)
-        if self._base:
-            _refuse("append", train_vocab_size=vocab_size)
-        if special_tokens is not None:
-            arguments.one_of("special_tokens", special_tokens, SPECIAL_TOKENS)
-        self._vocab_size, self._special_tokens = vocab_size, special_tokens
-        self.has_tokenizer = tokenizer is not None or vocab_size is not None
-
-    def encoders(self, tokenizers: Sequence[Any], settings: Sequence[Mapping[str, Any]]) -> list[Encoder | None]:
-        """Before the input is read, so that a wrong name does not wait for that."""
-        pairs = zip(tokenizers, settings, strict=True)
-        return [None if tokenizer is None else self._encoder(tokenizer, own) for tokenizer, own in pairs]
-
-    def source(self, given: Any) -> _TextSource:
-        is_paths, given = told_apart(given)
-        return _TextSource(self._folder.storage.find(given, TEXTS)) if is_paths else _TextSource([], given)
-
-    def survey(self, sources: Sequence[_TextSource], sides: Sequence[Fields]) -> list[SurveyedSide]:
-        self._inputs += [sides, *([file.location for file in source.files] for source in sources)]
-        if sources[0] is sources[-1]:
-            slices = self._slices(sources[0], sides)
-        else:
-            slices = [self._slices(source, [fields])[0] for source, fields in zip(sources, sides, strict=True)]
-        may_write = self._base is not None or self._folder.read(METADATA) is None
-        notes = self._folder if self._share[1] > 1 and may_write else None
-        return [survey_side(own, tally_weight(self._shard_tokens), self._pool, self._share, notes) for own in slices]
-
-    def with_trained(
-        self, encoders: Sequence[Encoder | None], settings: Sequence[Mapping[str, Any]], sides: Sequence[SurveyedSide]
-    ) -> list[Encoder | None]:
-        """The encoders, with the trained tokenizer for each side that has none. A run that carries on finds it."""
-        if not len(sides[0]):
-            raise nothing_left(0, {})
-        if self._vocab_size is None:
-            return list(encoders)
-        path = Path(self.enter_context(tempfile.TemporaryDirectory()), _MODEL)
-        note = f"{WORK}/tokenizer-{digest_of([self._vocab_size, *(side.digest(0, len(side)) for side in sides)])}"
-        if (model := self._folder.read(note)) is None:
-            entries = entries_of([passage for side in sides for passage in side.passages(0, len(side))])
-            with progress_bar("Training a tokenizer", None, self._pool.progress):
-                texts = (text for text, _, _ in entries if isinstance(text, str))
-                model = train(texts, self._vocab_size, self._threads)
-        path.write_bytes(model)
-        self._files = {_MODEL: model, note: model}
-        return [encoder or self._encoder(path, own) for encoder, own in zip(encoders, settings, strict=True)]
-
-    def write(
-        self, sides: dict[str, SurveyedSide], maker: ChunkMaker, has_ids: bool, layout: nemo_layouts.NemoLayout | None
-    ) -> PackedText:
-        folder, total = self._folder, len(next(iter(sides.values())))
-        tokenizers = [encoder and encoder.tokenizer for encoder in maker.encoders]
-        if layout:
-            model = {name: content for name, content in self._files.items() if name == _MODEL}
-            paths, dropped = layout.write(list(sides.values()), maker, model, self._pool.progress)
-            return PackedText(paths, folder / layout.metadata, tokenizers, total - sum(dropped.values()), dropped)
-        given = TextInput(sides, maker, has_ids, self._shard_tokens, self._inputs, self._vocab_size, self._files)
-        job = TextJob(folder, given, self._base)
-        # On one machine the tokenizer's own threads share each chunk, so even a single shard uses every core.
-        run_jobs([job], folder, Executor(1, self._pool.progress, self._pool.ray), self._share)
-        result = job.result()
-        old = self._base.content["tar_files"] if self._base else []
-        names, samples, filtered = result or ([*old, *(shard.name for shard in job.shards)], total, {})
-        shards = [folder / name for name in names]
-        return PackedText(shards, folder / METADATA, tokenizers, samples, filtered, finished=result is not None)
-
-    def _encoder(self, tokenizer: Any, settings: Mapping[str, Any]) -> Encoder:
-        return Encoder(tokenizer, special_tokens=self._special_tokens, threads=self._threads, **settings)
-
-    def _slices(self, source: _TextSource, sides: Sequence[Fields]) -> list[list[TextSlice]]:
-        if source.objects is None:
-            return [file_slices(source.files, self._folder.storage, fields) for fields in sides]
-        if is_indexed_dataset(source.objects):
-            return [dataset_slices(source.objects, fields) for fields in sides]
-        if self._pool.ray and not self._folder.is_local:
-            raise ValueError("With ray, an iterable is copied to the output folder, so that cannot be in a store")
-        return staged_slices(source.objects, sides, self._staging)
-
-    @cached_property
-    def _staging(self) -> str:
-        return self.enter_context(staging(self._folder, False, self._share))
-
-
-def _refuse(option: str, **others: object) -> None:
-    if given := [name for name, value in others.items() if value]:
-        raise ValueError(f"{option} cannot go with {' or '.join(given)}. Leave one out.")
-
-
-def _same_files(*sources: _TextSource) -> bool:
+def _same_files(*sources: TextSource) -> bool:
     first, second = ([os.path.realpath(file.address) for file in source.files] for source in sources)
     return bool(first) and first == second
 

@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -123,7 +124,7 @@ def survey_side(
     slices: Sequence[TextSlice], weight: int, pool: Executor, share: tuple[int, int], notes: Folder | None
 ) -> SurveyedSide:
     """Each part starts with the sections that are its own, so parts that run at once find the others' done."""
-    sections = [_Section(own, weight, notes) for own in _grouped(slices)]
+    sections = [_Section(own, weight, notes) for own in by_weight(slices, SLICE_BYTES, attrgetter("size"))]
     part, parts = share
     order = sorted(range(len(sections)), key=lambda number: (number - part) % parts)
     found: dict[int, list[Ints]] = {}
@@ -133,18 +134,6 @@ def survey_side(
 
     pool.run("Checking", _Section.run, (sections[number] for number in order), [1] * len(order), keep)
     return SurveyedSide(slices, [own for number in range(len(sections)) for own in found[number]])
-
-
-def _grouped(slices: Sequence[TextSlice]) -> Iterator[list[TextSlice]]:
-    group, size = [], 0
-    for own in slices:
-        group.append(own)
-        size += own.size
-        if size >= SLICE_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
 
 
 def _tallies(text_slice: TextSlice, tally_weight: int) -> Iterator[list[int]]:

@@ -8,9 +8,10 @@ import sentencepiece
 from tarred_datasets.errors import ConfigError
 
 _TRAINING_SENTENCES = 2_000_000
+_THREADS = 16  # The model's file notes the count, so it must not depend on the machine.
 
 
-def train(texts: Iterable[str], vocab_size: int, threads: int) -> bytes:
+def train(texts: Iterable[str], vocab_size: int) -> bytes:
     """The file of a BPE model of a sample of `texts`, with the IDs 0 to 3 for padding, unknown, BOS and EOS."""
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(0)
@@ -24,7 +25,7 @@ def train(texts: Iterable[str], vocab_size: int, threads: int) -> bytes:
             character_coverage=1.0,
             input_sentence_size=_TRAINING_SENTENCES,
             max_sentence_length=1 << 16,
-            num_threads=threads,
+            num_threads=_THREADS,
             minloglevel=2,
             pad_id=0,
             unk_id=1,

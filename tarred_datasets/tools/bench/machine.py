@@ -1,26 +1,11 @@
-"""What the system tells of the cores that we may use, and of where the bytes that we read came from."""
+"""What the system tells of where the bytes that we read came from."""
 
-import contextlib
-import math
 import multiprocessing
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from tarred_datasets.storage.files import File
-
-# A container's share of the CPU, as a quota and its period, under versions 2 and 1 of cgroups.
-_QUOTAS = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
-
-
-def usable_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for names in _QUOTAS:
-        with contextlib.suppress(OSError, ValueError):  # No limit is "max" in one version, and -1 in the other.
-            quota, period = map(int, " ".join((cgroups / name).read_text() for name in names).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Traffic:

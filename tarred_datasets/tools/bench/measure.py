@@ -8,10 +8,11 @@ from typing import NamedTuple
 from tarred_datasets.audio import kernel
 from tarred_datasets.engine.loader.feed import Delivery, Feed
 from tarred_datasets.engine.loader.loader import Loader
+from tarred_datasets.packing.executor import usable_cores
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.tools.bench.contents import BatchContents, Clips, count_samples
 from tarred_datasets.tools.bench.findings import Breakdown, Findings, Trial
-from tarred_datasets.tools.bench.machine import Traffic, usable_cores
+from tarred_datasets.tools.bench.machine import Traffic
 from tarred_datasets.tools.bench.stages import Profile, profiling
 from tarred_datasets.tools.bench.timing import Pipeline, time_steady
 
