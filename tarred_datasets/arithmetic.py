@@ -20,11 +20,12 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
     return -(-dividend // divisor)
 
 
-def rough_natural_log(number: int) -> int:
-    """A whole number near ln(`number`), and never below its whole part: 100 gives 4, and 129 gives 5.
+def equal_cut(total: int, number: int, parts: int) -> int:
+    """Where a part starts. The first parts take what is left over, so 11 in 3 is cut at 0, 4, 8 and 11."""
+    each, extra = divmod(total, parts)
+    return number * each + min(number, extra)
 
-    It is worked out in integers because it goes into a step count that every rank must agree on, and `math.log` may
-    round differently from one machine to the next.
-    """
-    doublings = (number - 1).bit_length()  # The base-2 logarithm, rounded up.
-    return doublings * 7 // 10  # 7/10 is just above ln 2.
+
+def equal_part(total: int, number: int, parts: int) -> int:
+    """The size of a part between those cuts: 11 in 3 gives 4, 4 and 3. Dealing in turn gives the same sizes."""
+    return ceil_div(total - number, parts)

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_cut
 from tarred_datasets.plan.batches import Batcher, Batches
 from tarred_datasets.plan.hashing import Ints, Use, derive, permutation
 from tarred_datasets.plan.limits import CHUNK_ROWS
@@ -68,10 +68,7 @@ class Deal:
         """Where each stream's run starts in the order, and where the last ends."""
         streams = self.batcher.setup.streams
         if self.batcher.size or streams == 1:
-            # Equal counts, and the first streams take what is left over: 11 draws for 3 give [0, 4, 8, 11].
-            each, extra = divmod(len(self.order), streams)
-            numbers = np.arange(streams + 1)
-            return numbers * each + np.minimum(numbers, extra)
+            return np.array([equal_cut(len(self.order), number, streams) for number in range(streams + 1)])
         return _space_out(self._cuts_at_equal_weights(), self.steps)
 
     def _cuts_at_equal_weights(self) -> Ints:
@@ -155,6 +152,14 @@ class Deal:
         occurrences = REPEAT + number + self.batcher.setup.streams * np.arange(lacking)  # Distinct over all streams.
         repeats = rows.astype(np.int64) + occurrences * self.batcher.rows
         return Batches.of(np.append(batches.draws, repeats), np.append(batches.sizes, np.ones(lacking, int)))
+
+
+def repeats_notice(samples: str, streams: int, period: str, repeats: int) -> dict[str, str]:
+    """The warning, by its topic, that steps have to be filled with repeats."""
+    return {
+        f"repeats {streams}": f"{samples} cannot give {streams} ranks the same number of steps, so {period} repeats "
+        f"{repeats} of them. A Loader avoids that with larger batches, drop_last or equal_steps=False."
+    }
 
 
 def _space_out(cuts: Ints, least: int) -> Ints:

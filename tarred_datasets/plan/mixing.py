@@ -126,6 +126,16 @@ class Mixture:
             return None
         return sum(source.heaviest(seed, weights) for source in self._each())
 
+    def uses_before(self, seed: int | None, epoch: int) -> Ints:
+        """How often all epochs before this one have used each row."""
+        parts = []
+        for source in self._each():
+            laps, extra = divmod(epoch * source.per_epoch, source.shards.rows)
+            parts.append(np.full(source.shards.rows, laps, np.int64))
+            if extra:
+                parts[-1][source.ring(seed)[:extra]] += 1
+        return np.concatenate(parts)
+
     def _each(self) -> Iterator[_Source]:
         first_row = 0
         for number, (shards, count) in enumerate(zip(self.sources, self.counts, strict=True)):

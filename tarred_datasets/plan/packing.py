@@ -1,4 +1,7 @@
-"""Fitting documents into rows of a fixed length."""
+"""The rows of `TarredDocumentDataset`, which are the same in every epoch and have been released.
+
+`TokenDataset` fits its rows anew in each lap, with `fitting`.
+"""
 
 import bisect
 

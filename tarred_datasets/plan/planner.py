@@ -9,27 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_part
 from tarred_datasets.plan.batches import Batcher
 from tarred_datasets.plan.bounds import most_batches, spare_batches
-from tarred_datasets.plan.deal import Deal
+from tarred_datasets.plan.deal import Deal, repeats_notice
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.limits import FULL_BATCH, Costs, Limits
-from tarred_datasets.plan.order import Population, Sharded
+from tarred_datasets.plan.order import Population
 from tarred_datasets.plan.pools import in_local_pools
 from tarred_datasets.plan.sampling import Sampled
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.strata import stratified
-
-# A window is what a rank reads from at one time, so a larger one keeps more shards in use. These are trade-offs.
-# A batch mixes no more shards than its window has, however large they are.
-LEAST_WINDOW_SHARDS = 8
-# Bounds the shards in use when they are tiny. Lower, it leaves bucketing too few rows to sort, and padding grows.
-_MOST_WINDOW_SHARDS = 128
-# With fewer rows a batch mixes fewer shards. With more, a batch of a few dozen mixes hardly any more.
-_WINDOW_ROWS = 2048
-# With fewer rows to sort, padding grows. More gain little, since most of the padding left comes from the length jitter.
-_BUCKETING_WINDOW_ROWS = 16384
+from tarred_datasets.plan.window_size import is_one_small_window, window_rows
 
 # A probe is a trial epoch, planned to see how many steps it needs. Small epochs vary the most and cost the least to
 # try, so there are as many probes as fit in this many draws, and at least one. More probes delay the first batch; with
@@ -70,13 +61,6 @@ class _Latest(NamedTuple):
     deal: Deal
 
 
-def window_rows(population: Sharded, least: int, bucketing: bool) -> int:
-    """About how many draws are shuffled, and sorted, together. The bounds in shards overrule `least`."""
-    per_shard = ceil_div(population.rows, population.shards)
-    wanted = max(least, _BUCKETING_WINDOW_ROWS if bucketing else _WINDOW_ROWS)
-    return min(max(wanted, LEAST_WINDOW_SHARDS * per_shard), _MOST_WINDOW_SHARDS * per_shard)
-
-
 class Planner:
     """Plans the epochs of one population under one set-up, all with the same number of steps.
 
@@ -106,9 +90,7 @@ class Planner:
         """The steps of one stream, which fall short of `steps` only where repeats are turned off."""
         if self.setup.equal_steps:
             return self.steps
-        each, extra = divmod(self.population.size, self.setup.streams)
-        draws = each + 1 if number < extra else each
-        return min(self.steps, draws)
+        return min(self.steps, equal_part(self.population.size, number, self.setup.streams))
 
     def notices(self) -> dict[str, str]:
         """A warning, by topic, if every epoch has to repeat samples."""
@@ -117,10 +99,7 @@ class Planner:
         repeats = self.steps * streams - size
         if repeats <= 0 or not self.setup.equal_steps:
             return {}
-        return {
-            f"repeats {streams}": f"{size} samples cannot give {streams} ranks the same number of steps, so each epoch "
-            f"repeats {repeats} of them. A Loader avoids that with larger batches, drop_last or equal_steps=False."
-        }
+        return repeats_notice(f"{size} samples", streams, "each epoch", repeats)
 
     def order(self, epoch: int, salt: int) -> Ints:
         """The epoch's draws, before they are cut into runs."""
@@ -255,9 +234,10 @@ class Planner:
         return self._pooled(deal)
 
     def _pooled(self, deal: Deal) -> Deal:
-        """The last resort. An order that is no more than one small window has no locality to keep."""
-        is_tiny = self.population.shards <= LEAST_WINDOW_SHARDS and len(deal.order) <= _WINDOW_ROWS
-        return replace(deal, pooled=True) if is_tiny else in_local_pools(deal)
+        """The last resort."""
+        if is_one_small_window(self.population, len(deal.order)):
+            return replace(deal, pooled=True)
+        return in_local_pools(deal)
 
     def _probes(self, most: int = _MOST_PROBES) -> Iterator[Deal]:
         """The first epochs, as probes. One is enough if all are alike."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_part
 from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.deal import REPEAT, Deal
 from tarred_datasets.plan.hashing import Ints, derive
@@ -200,12 +200,11 @@ def _undelivered(deal: Deal, phase: Phase, stream_of: Callable[[int], Batches]) 
 
     Batches go out step by step, so 7 over 3 streams are three of the first stream's and two of each other's.
     """
-    whole_steps, streams_ahead = divmod(phase.delivered, phase.setup.streams)
     delivered = [deal.order[:0]]
     # Any further stream has delivered nothing, or has nothing but repeats.
     for number in range(min(phase.setup.streams, phase.delivered, len(deal.order))):
         stream = stream_of(number)
-        steps = whole_steps + 1 if number < streams_ahead else whole_steps
+        steps = equal_part(phase.delivered, number, phase.setup.streams)
         end = stream.bounds[min(steps, len(stream))]
         delivered.append(stream.draws[:end])
     return deal.order[~np.isin(deal.order, np.concatenate(delivered))]

@@ -10,21 +10,15 @@ from tarred_datasets.plan.sampling import Sampled
 
 def uses_before(planner: Planner, epoch: int) -> Ints:
     """By all epochs before this one."""
-    population, seed = planner.population, planner.setup.order_seed
+    population = planner.population
     if isinstance(population, Sampled):
         uses = np.zeros(population.rows, np.int64)
         for earlier in range(epoch):
             uses += uses_in(planner.order(earlier, 0), population.rows)
         return uses
-    if not isinstance(population, Mixture):
-        return np.full(population.rows, epoch, np.int64)
-    parts = []
-    for source in population._each():
-        laps, extra = divmod(epoch * source.per_epoch, source.shards.rows)
-        parts.append(np.full(source.shards.rows, laps, np.int64))
-        if extra:
-            parts[-1][source.ring(seed)[:extra]] += 1
-    return np.concatenate(parts)
+    if isinstance(population, Mixture):
+        return population.uses_before(planner.setup.order_seed, epoch)
+    return np.full(population.rows, epoch, np.int64)
 
 
 def uses_in(draws: Ints, rows: int) -> Ints:

@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_part
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.course import sizes
-from tarred_datasets.plan.course.bounds import length_bounds, most_window_steps
 from tarred_datasets.plan.course.changes import without_spent_rests
 from tarred_datasets.plan.course.cuts import Portions
 from tarred_datasets.plan.course.drafting import Draft, Replica, draws_begun, draws_per_step
+from tarred_datasets.plan.course.length import length_bounds, most_window_steps
 from tarred_datasets.plan.course.places import Place
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.recipe import Recipe
@@ -73,7 +73,7 @@ class Course:
         if not (setup.by_count and setup.batch_size):
             return self.length
         steps = setup.steps_for(size, setup.batch_size)
-        return steps if setup.equal_steps else min(steps, ceil_div(size - stream, setup.streams))
+        return steps if setup.equal_steps else min(steps, equal_part(size, stream, setup.streams))
 
     def fresh(self) -> Position:
         """The run's start, had it always been on this course."""

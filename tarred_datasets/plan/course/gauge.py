@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.plan.bounds import spare_weight_between
 from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.course.corpus import Corpora, Corpus
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.limits import FULL_BATCH, SOURCE_NUMBER, Limits
-from tarred_datasets.plan.planner import LEAST_WINDOW_SHARDS, window_rows
 from tarred_datasets.plan.setup import Setup
+from tarred_datasets.plan.window_size import LEAST_WINDOW_SHARDS, window_rows
 
 _SHARDS_AT_ONCE = 512  # Bounds the temporary copy of a histogram. No plan depends on it.
 _ROWS_AT_ONCE = 1 << 20  # The same for rows.
@@ -77,21 +78,10 @@ class Gauge:
         return Scale(weights, excess, (least, most))
 
     def spare_weight(self, scales: list[Scale], draws: int) -> int:
-        """Once so many draws are sorted, they fit in the batches that their weight and this would fill, rounded up.
-
-        A batch with no more room weighs at least its own limit over the next one's. Those shortfalls add up to less
-        than ln(largest limit / smallest), and the last batch of each group may be nearly empty. Bins of one cost share
-        that logarithm, since they divide the limits among them.
-        """
-        setup = self.setup
-        groups = len(setup.source_batch_size) or len(setup.bucket_duration_bins) + 1
-        further_last_batches = (groups - 1) * FULL_BATCH
-        if not (setup.batch_duration or setup.batch_tokens):
-            return further_last_batches
+        """What so many draws of these sources are allowed beyond their weight, once they are sorted."""
+        smallest = min(scale.limits[0] for scale in scales)
         largest = min(max(scale.limits[1] for scale in scales), draws)
-        shortfalls = _log_in_weight(largest, min(scale.limits[0] for scale in scales))
-        is_shared = len(self._caps.costs) == 1 and not setup.source_batch_size
-        return further_last_batches + (shortfalls if is_shared else groups * shortfalls)
+        return spare_weight_between(smallest, largest, self._caps)
 
     @property
     def window_spare(self) -> int:
@@ -159,12 +149,6 @@ class Gauge:
         source = np.full(len(costs), corpus.number, float)
         limits = Limits(self._caps, lambda name: source if name == SOURCE_NUMBER else costs, len(costs))
         return limits.limit.astype(np.int64)
-
-
-def _log_in_weight(larger: int, smaller: int) -> int:
-    """A little over ln(`larger` / `smaller`) full batches. It is in integers, so that all machines agree on it."""
-    eighths_of_doublings = (ceil_div(larger**8, smaller**8) - 1).bit_length()
-    return eighths_of_doublings * FULL_BATCH * 7 // 80  # 7/10 is just above ln 2.
 
 
 def _weighed(counts: Ints, most: Ints, least: Ints) -> Ints:

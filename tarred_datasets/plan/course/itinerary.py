@@ -11,7 +11,7 @@ from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.position import Position
 from tarred_datasets.plan.course.route import Route, surplus_of
 from tarred_datasets.plan.course.surveyor import LegPlan
-from tarred_datasets.plan.deal import REPEAT
+from tarred_datasets.plan.deal import REPEAT, repeats_notice
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.laps import Lap
 from tarred_datasets.plan.schedule import Seat
@@ -90,11 +90,7 @@ class Itinerary:
             self.course.require_draws(self._origins[0], (steps - 1) * setup.batch_size * setup.streams + 1)
         if (repeats := sum(max(surplus_of(plan), 0) for plan in self._route(0).legs)) == 0:
             return {}
-        streams = self.setup.streams
-        return {
-            f"repeats {streams}": f"These samples cannot give {streams} ranks the same number of steps, so the pass "
-            f"repeats {repeats} of them. A Loader avoids that with larger batches, drop_last or equal_steps=False."
-        }
+        return repeats_notice("These samples", setup.streams, "the pass", repeats)
 
     def mark_after(self, taken: int) -> Mark:
         """Where a pass would start once `taken` of these batches are delivered."""

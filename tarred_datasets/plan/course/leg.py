@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tarred_datasets import arguments
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_part
 from tarred_datasets.plan.course.places import edges_from_json, edges_to_json
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.plan.setup import Setup, setup_changes, setup_from
@@ -93,8 +93,7 @@ class Scrap(NamedTuple):
 
     def steps_done(self, stream: int) -> int:
         """Batches go out step by step, so 7 over 3 streams are three of the first stream's and two of each other's."""
-        whole_steps, streams_ahead = divmod(self.delivered, self.leg.setup.streams)
-        return whole_steps + (stream < streams_ahead)
+        return equal_part(self.delivered, stream, self.leg.setup.streams)
 
     def to_json(self) -> list[Any]:
         return [self.leg.to_json(), self.delivered, self.begun_only, sorted(self.without)]

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import equal_part
 from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.course.bundle import Bundle
 from tarred_datasets.plan.course.corpus import Corpora
@@ -66,7 +66,7 @@ class SharedLeg:
 
     def stream_steps(self, stream: int) -> int:
         setup = self.leg.setup
-        draws = ceil_div(self.count - stream, setup.streams)
+        draws = equal_part(self.count, stream, setup.streams)
         return self.leg.steps if setup.equal_steps else min(self.leg.steps, draws)
 
     def drops(self, stream: int) -> int:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_cut, equal_part
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.batches import Batches
 from tarred_datasets.plan.course.bundle import Bundle
@@ -20,7 +20,8 @@ from tarred_datasets.plan.course.places import part_of
 from tarred_datasets.plan.course.stretch import Gone, SourceStretch, Supply
 from tarred_datasets.plan.hashing import Ints, derive
 from tarred_datasets.plan.mixing import spread
-from tarred_datasets.plan.planner import LEAST_WINDOW_SHARDS, Planner
+from tarred_datasets.plan.planner import Planner
+from tarred_datasets.plan.window_size import LEAST_WINDOW_SHARDS
 
 _JITTER = 0.5  # Less than on small data, since a shard hardly ever shares a window with the same others again.
 _UNSORTED_SLACK = 32  # One more step in so many, where one trial window must speak for all.
@@ -112,12 +113,12 @@ class WindowedLeg:
         return bool(self.leg.size) and not self.leg.setup.shuffle and len(self._supplies) == 1
 
     def _run_length(self, stream: int) -> int:
-        return ceil_div(self.count - stream, self.leg.setup.streams)
+        return equal_part(self.count, stream, self.leg.setup.streams)
 
     def _run_from(self, stream: int, number: int) -> tuple[int, int]:
         """The part of a stream's run from its window `number` on."""
         leg = self.leg
-        start, stop = (_equal_cut(self.count, at, leg.setup.streams) for at in (stream, stream + 1))
+        start, stop = (equal_cut(self.count, at, leg.setup.streams) for at in (stream, stream + 1))
         return stop if number == leg.rounds else start + leg.round_start(number) * (leg.size or 1), stop
 
     def _round_starts(self, number: int) -> list[int]:
@@ -135,9 +136,9 @@ class WindowedLeg:
         streams, starts = self.leg.setup.streams, self._round_starts(number)
         spans = [stop - start for start, stop in zip(starts, self._round_starts(number + 1), strict=True)]
         firsts, ends = (
-            spread(spans, _equal_cut(sum(spans), at, streams))
+            spread(spans, equal_cut(sum(spans), at, streams))
             if self.leg.size
-            else [_equal_cut(span, at, streams) for span in spans]
+            else [equal_cut(span, at, streams) for span in spans]
             for at in (stream, stream + 1)
         )
         for supply, start, span, first, end in zip(self._supplies, starts, spans, firsts, ends, strict=True):
@@ -181,12 +182,6 @@ class WindowedLeg:
             )
         # Streams that share the second subseed meet similar lengths at the same step.
         return bundle, replace(deal, step_subseed=derive(leg.subseed, number)).stream(0)
-
-
-def _equal_cut(total: int, number: int, parts: int) -> int:
-    """Where a part starts. The first parts take what is left over, so 11 in 3 is cut at 0, 4, 8 and 11."""
-    each, extra = divmod(total, parts)
-    return number * each + min(number, extra)
 
 
 def _across_lanes(start: int, stop: int, total: int, streams: int, lanes: int) -> list[tuple[int, int]]:
