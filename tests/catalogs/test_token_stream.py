@@ -511,10 +511,42 @@ def test_a_dataset_of_ones_own_is_told_only_of_compressed_members(tmp_path):
 
 
 @pytest.mark.parametrize("first", ["a.pkl", "a.pkl.gz"])
-def test_every_compressed_copy_is_counted(tmp_path, first):
+@pytest.mark.parametrize("in_a_tar", [False, True])
+def test_every_compressed_copy_is_counted(tmp_path, first, in_a_tar):
     data = pickle.dumps(FLAT)
     files = {first: gzip.compress(data) if first.endswith(".gz") else data}
-    write_files(tmp_path, files | {"a.pkl.bz2": bz2.compress(data), "a.pkl.xz": lzma.compress(data)})
+    files |= {"a.pkl.bz2": bz2.compress(data), "a.pkl.xz": lzma.compress(data)}
+    if in_a_tar:
+        write_tar(tmp_path / "a.tar", files)
+    else:
+        write_files(tmp_path, files)
     with pytest.warns(UserWarning, match="taken for a copy"):
         stream = stream_of(tmp_path)
     assert (documents_in(stream), stream.filtered) == ([FLAT], {"unread_members": 2})
+
+
+def nested(folder):
+    write_files(folder / "inner", {"b.npy": npy([1])})
+    write_files(folder / "far" / "down", {"c.npy": npy([2])})
+    write_files(folder / "notes", {"config.json": b"{}"})
+    return write_files(folder, {"a.npy": npy(FLAT)})
+
+
+def assert_inner_folders_are_counted_until_named(folder, storage):
+    with pytest.warns(UserWarning, match="2 file.* is a folder within the folder"):
+        assert stream_of(f"{folder}/", storage).filtered == {"unread_members": 2}
+    with pytest.warns(UserWarning, match="1 file.*far is a folder within the folder"):
+        assert documents_in(stream_of([folder, f"{folder}/inner"], storage)) == [FLAT, [1]]
+    assert documents_in(stream_of([folder, f"{folder}/inner", f"{folder}/far/down"], storage)) == [FLAT, [1], [2]]
+    assert documents_in(stream_of(f"{folder}/a.npy", storage)) == [FLAT]
+
+
+def test_inner_folders_are_counted_until_they_are_named(tmp_path):
+    assert_inner_folders_are_counted_until_named(nested(tmp_path / "a"), Storage())
+    with pytest.raises(td.ShardError, match=r"holds no token file that is read, but 1 folder\(s\) within it hold"):
+        stream_of(tmp_path)
+
+
+def test_inner_folders_in_a_store_are_counted_too(tmp_path, s3):
+    fsspec.filesystem("s3", skip_instance_cache=True, **s3).put(str(nested(tmp_path)), "data/nested", recursive=True)
+    assert_inner_folders_are_counted_until_named("s3://data/nested", Storage(storage_options=s3))

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tarred_datasets.catalogs.folders import WORK
+from tarred_datasets.catalogs.tokens.inner_folders import is_data_file, local_with_tokens, remote_with_tokens
 from tarred_datasets.catalogs.tokens.metadata import METADATA, Metadata
 from tarred_datasets.catalogs.tokens.omissions import UNREAD, Omissions
 from tarred_datasets.errors import ConfigError, DecodeError, ManifestError, ShardError
-from tarred_datasets.formats import stored_index
 from tarred_datasets.formats.tokens import names
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
@@ -41,6 +41,7 @@ def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenF
     found: dict[File, None] = {}
     named: set[str] = set()
     packs: dict[Metadata, list[File]] = {}
+    inner_folders: list[str] = []
     for item in _items(data):
         metadata = _metadata_at(item, storage)
         if metadata is not None:
@@ -48,14 +49,24 @@ def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenF
             found |= dict.fromkeys(packs[metadata])
         else:
             _refuse_unfinished(item, storage)
-            found |= dict.fromkeys(_find(item, storage))
+            own, folders = _without_folders(item, _find(item, storage), storage)
+            found |= dict.fromkeys(own)
+            inner_folders += folders
             named.add(os.path.abspath(os.path.expanduser(item)) if urls.is_local(item) else urls.shown(item))
-    if not found:
+    if not (named or packs):
         raise ShardError("The list of token files is empty. Give at least one path or pattern.")
     _check_tokenizers(list(packs))
     omissions = Omissions()
     paired, indexes = _paired(list(found), storage)
     files = _chosen(paired, named, field, omissions)
+    unread = _not_named(inner_folders, paired)
+    if unread and not files:
+        raise ShardError(
+            f"{urls.parent(unread[0])} holds no token file that is read, but {len(unread)} folder(s) within it hold "
+            f"some. Name those, such as {unread[0]}, or give a pattern such as '**/*.npy'."
+        )
+    for folder in unread:
+        omissions.add(UNREAD, f"{folder} is a folder within the folder. To read it, name it too.")
     if not files:
         raise DecodeError(omissions.first() or f"{urls.shown(data)!r:.300} names no token file. Check the path.")
     _warn_of_splits([file for file in files if file.location not in named])
@@ -82,7 +93,7 @@ def _metadata_at(item: str, storage: Storage) -> Metadata | None:
         return None
     if name.startswith("metadata.") and name.endswith(".json"):
         metadata = Metadata(item, storage)
-    elif not _is_data_file(name) and _is_ours(inside := urls.join(os.path.expanduser(item), METADATA), storage):
+    elif not is_data_file(name) and _is_ours(inside := urls.join(os.path.expanduser(item), METADATA), storage):
         metadata = Metadata(Exact(inside), storage)
     else:
         return None
@@ -94,16 +105,12 @@ def _metadata_at(item: str, storage: Storage) -> Metadata | None:
 
 
 def _refuse_unfinished(item: str, storage: Storage) -> None:
-    is_folder = not item.startswith(urls.PIPE) and not _is_data_file(item)
+    is_folder = not item.startswith(urls.PIPE) and not is_data_file(item)
     if is_folder and storage.exists(urls.join(os.path.expanduser(item), f"{WORK}/command")):
         raise ShardError(
             f"The pack in {urls.shown(item)} is not finished, and has only some of its tars. Run its command again, "
             "or wait for its other parts."
         )
-
-
-def _is_data_file(name: str) -> bool:
-    return name.lower().endswith(TAR_SUFFIXES) or names.is_token_file(name)
 
 
 def _is_ours(metadata: str, storage: Storage) -> bool:
@@ -123,12 +130,33 @@ def _find(item: str, storage: Storage) -> list[File]:
     try:
         return [_past_megatron_cache(file, storage) for file in storage.find(item, _ANY_FILE)]
     except ShardError as error:
-        if _is_data_file(item):
+        if is_data_file(item):
             raise
         try:
             return storage.find(_with_suffix(item, "", ".idx"), _ANY_FILE)
         except ShardError:
             raise error from None
+
+
+def _without_folders(item: str, found: list[File], storage: Storage) -> tuple[list[File], list[str]]:
+    """The files among what the item names, and the folders within its folders that hold tokens."""
+    doubtful = (file.location for file in found if file.origin is None and not is_data_file(file.location))
+    local = dict.fromkeys(filter(os.path.isdir, doubtful))
+    folders = local_with_tokens(local)
+    parents = {urls.parent(file.address) for file in found if file.origin is not None}
+    if parents and "*" not in item:  # A store lists only files, so its folders have to be looked into.
+        addresses = {file.address for file in found}
+        for location in storage.locations(item, _ANY_FILE):
+            if location not in addresses and urls.parent(urls.join(location, "*")) in parents:
+                folders += remote_with_tokens(location, storage)
+    return [file for file in found if file.location not in local], folders
+
+
+def _not_named(folders: list[str], files: list[File]) -> list[str]:
+    """Those of the folders under which none of the files lies."""
+    parents = {urls.parent(file.location) for file in files} if folders else set()
+    above = {parent.rsplit("/", levels)[0] for parent in parents for levels in range(parent.count("/"))}
+    return [folder for folder in dict.fromkeys(folders) if folder not in above]
 
 
 def _past_megatron_cache(file: File, storage: Storage) -> File:
@@ -182,14 +210,12 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
             continue
         elif reason := names.why_unread(location, location, field):
             omissions.add(UNREAD, reason)
-        elif _is_copy(location, locations):
-            omissions.add(UNREAD, f"{location} is taken for a copy of the file beside it. If it is none, rename it.")
-        elif _is_data_file(location):
+        elif is_copy(location, locations):
+            omissions.add(UNREAD, copy_note(location))
+        elif is_data_file(location):
             chosen.append(file)
-        elif file.origin is not None or not os.path.isdir(location):
+        else:
             unknown.append(file)
-        elif _holds_tokens(location):
-            omissions.add(UNREAD, f"{location} is a folder within the folder. To read it, name it too.")
     # A pattern such as part_{0..9}.tok names files of one kind, whatever their suffix.
     if not chosen and len({names.suffix_of(file.location).rstrip(".0123456789") for file in unknown}) == 1:
         return unknown
@@ -198,7 +224,7 @@ def _chosen(files: list[File], named: set[str], field: str | None, omissions: Om
     return chosen
 
 
-def _is_copy(location: str, present: set[str]) -> bool:
+def is_copy(location: str, present: set[str]) -> bool:
     """Of one name in several compressions, the plain file is read, or else the first of them."""
     original, suffix = os.path.splitext(location)
     if suffix not in COMPRESSED_SUFFIXES:
@@ -207,10 +233,8 @@ def _is_copy(location: str, present: set[str]) -> bool:
     return any(original + other in present for other in earlier)
 
 
-def _holds_tokens(folder: str) -> bool:
-    inside = (name for _, _, own in os.walk(folder) for name in own if not names.is_side_file(name))
-    is_index = os.path.basename(folder) == stored_index.FOLDER
-    return not is_index and any(_is_data_file(name) and not names.other_field(name, None) for name in inside)
+def copy_note(what: object) -> str:
+    return f"{what} is taken for a copy of the file beside it. If it is none, rename it."
 
 
 def _warn_of_splits(files: list[File]) -> None:

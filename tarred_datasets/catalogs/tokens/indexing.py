@@ -8,7 +8,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from tarred_datasets.catalogs.tokens import store
-from tarred_datasets.catalogs.tokens.finding import is_tar
+from tarred_datasets.catalogs.tokens.finding import copy_note, is_copy, is_tar
 from tarred_datasets.catalogs.tokens.omissions import DAMAGED, UNREAD, UNREADABLE, Omissions
 from tarred_datasets.catalogs.tokens.part_table import DTYPES, NONE, FileEntry, PartEntry, PartFacts, PartKind
 from tarred_datasets.errors import DecodeError, ShardError
@@ -101,12 +101,15 @@ class FileIndexer:
         sidecars = _sidecars_in(index)
         describing = {at for own in sidecars.values() for at in own.values()}
         other_fields = names.beside_tokens(index.names, self._options.field)
+        present = set(index.names)
         for at, name in enumerate(index.names):
             if at in describing or names.is_side_file(name):
                 continue
             member = index.member(at, files)
             if reason := names.why_unread(member, name, self._options.field):
                 self._omissions.add(UNREAD, reason)
+            elif is_copy(name, present):
+                self._omissions.add(UNREAD, copy_note(member))
             elif name in other_fields:
                 self._omissions.add(UNREAD, f"{member} lies beside its sample's tokens. To read it, name it as field.")
             elif not names.is_token_file(name):

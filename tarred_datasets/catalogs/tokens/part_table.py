@@ -12,7 +12,7 @@ from tarred_datasets.catalogs.tokens.omissions import Omissions
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage.blocks import as_numpy
 
-VERSION = 3
+VERSION = 4
 """It is in the key of the cached tables, and goes up when they or the tokens that a file gives change."""
 
 DTYPES = [np.dtype(f"{order}{kind}{size}") for size in (1, 2, 4, 8) for kind in "ui" for order in "<>"]
