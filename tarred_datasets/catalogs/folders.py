@@ -103,16 +103,20 @@ def latest_version(folder: str, storage: Storage) -> int | None:
 
 def is_manifest(dataset: Paths) -> bool:
     """Whether a dataset is given by its manifests or its metadata, not by its shards."""
+    if isinstance(dataset, list | tuple):
+        return bool(dataset) and all(map(is_manifest, dataset))
     text = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else ""
     return urls.base_name(text).lower().endswith(MANIFESTS.suffixes) and not text.startswith(urls.PIPE)
 
 
 def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
     metadata, text = None, os.path.expanduser(dataset) if isinstance(dataset, str | os.PathLike) else ""
-    if is_manifest(text):
-        file = storage.find(text, MANIFESTS)[0].address
-        dataset = urls.parent(file).removesuffix("/sharded_manifests")
-        metadata, manifest = (file, None) if urls.base_name(file).startswith("metadata") else (None, text)
+    if is_manifest(dataset):
+        files = [file.address for file in storage.find(dataset, MANIFESTS)]
+        is_metadata = urls.base_name(files[0]).startswith("metadata")
+        metadata, manifest = (files[0], None) if is_metadata else (None, text or dataset)
+        homes = list(dict.fromkeys(urls.parent(file).removesuffix("/sharded_manifests") for file in files))
+        dataset = homes[0] if is_metadata or len(homes) == 1 else homes
     elif text and (buckets := glob.glob(os.path.join(glob.escape(text), "bucket[0-9]*/"))):
         dataset = sorted(buckets, key=natural_key)
     shards = find_shards(dataset, storage)

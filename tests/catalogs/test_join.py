@@ -182,3 +182,28 @@ def test_one_manifest_of_two_such_corpora_has_to_name_the_tars(tmp_path):
         dataset(tars, write_lines(tmp_path / "both.json", lines["a"] + lines["b"]))
     named = [line | {"_tar": f"{n}/audio_{line['shard_id']}.tar"} for n in "ab" for line in lines[n]]
     assert_each_has_its_own_clip(tars, write_lines(tmp_path / "named.json", named), frames)
+
+
+@pytest.mark.parametrize("parts", [1, 2], ids=["a manifest for each corpus", "one for each tar"])
+def test_durations_refute_a_wrong_order_of_corpora(tmp_path, parts):
+    tars, manifests = [], []
+    for name, frames in (("a", RATE // 4), ("b", RATE // 2)):
+        tars += [write_tar(tmp_path / f"{name}/audio_{n}.tar", {f"{n}.wav": clip(frames)}) for n in range(2)]
+        lines = [{"audio_filepath": f"{n}.wav", "duration": frames / RATE, "text": name} for n in range(2)]
+        manifests += [write_lines(tmp_path / f"m/{name}_{n}.json", lines[n::parts]) for n in range(parts)]
+    assert lengths(dataset(tars, manifests)) == [RATE // 4] * 2 + [RATE // 2] * 2
+    with pytest.raises(td.ShardError, match=r"b_0\.json, line 1 goes with .*a/audio_0\.tar by the order.*b/audio_0"):
+        dataset(tars, manifests[parts:] + manifests[:parts])
+
+
+def test_durations_that_fit_no_corpus_leave_the_order_alone(tmp_path):
+    tars, lines, frames = two_corpora(tmp_path, {"a": "xy", "b": "xy"})
+    manifests = [write_lines(tmp_path / f"m/{n}.json", [line | {"duration": 9} for line in lines[n]]) for n in "ab"]
+    assert lengths(dataset(tars, manifests)) == frames
+
+
+def test_several_manifests_as_data_each_bring_the_tars_beside_them(tmp_path):
+    _, lines, frames = two_corpora(tmp_path, {"a": "xy", "b": "xy"})
+    manifests = [write_lines(tmp_path / name / "m.json", lines[name]) for name in "ab"]
+    for data in (manifests, f"{tmp_path}/{{a,b}}/m.json", f"{tmp_path}/*/m.json"):
+        assert_each_has_its_own_clip(data, None, frames)

@@ -3,18 +3,22 @@
 import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.audio.stated import TOLERANCE, Stated
 from tarred_datasets.catalogs.nemo.manifest import AudioManifest, home_of
 from tarred_datasets.catalogs.nemo.matching import Matcher
+from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.formats.tar_index import index_of, indexes_of
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.files import File
+from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.urls import PIPE
 
 # In place of a shard's position:
@@ -24,6 +28,10 @@ AMBIGUOUS = -3
 
 TAR_KEY = "_tar"
 """The field in which a line may give the end of its tar's path, where several tars have its `shard_id`."""
+
+# Where the order of the manifests tells their corpora, so many clips are measured to test that.
+_MEASURED_MANIFESTS = 32
+_MEASURED_LINES = 8  # Of each.
 
 _LAST_NUMBER = re.compile(r"[0-9]+(?=[^0-9]*$)")
 _SUFFIXES = re.compile(r"\.(tar(\.\w+)?|t[gbx]z2?)$", re.IGNORECASE)
@@ -96,6 +104,7 @@ class Layout:
         paired = len(manifest.files) == len(self._shards)
         corpora = _Corpora(manifest.files, self._shards)
         in_doubt: dict[int, tuple[int, ...]] = {}
+        shared = defaultdict[int, dict[int, set[int]]](dict)  # By manifest, a few lines and their several holders.
         for file, scope in enumerate(self._scopes):
             own, numbers = scopes[id(scope)]
             for line in range(bounds[file], bounds[file + 1]):
@@ -105,6 +114,8 @@ class Layout:
                 if len(found) > 1:
                     found = found & own or found
                     found = {at for at in found if self._numbers[at] == named} or found
+                    if len(found) > 1 and len(shared[file]) < _MEASURED_LINES:
+                        shared[file][line] = set(found)
                     found = {file} if paired and file in found else found
                 if not found:
                     shard[line] = NOT_GIVEN if named >= 0 and numbers.isdisjoint((named, None)) else ABSENT
@@ -115,15 +126,49 @@ class Layout:
                 shard[line] = found.pop()
         for line, holders in in_doubt.items():
             shard[line] = corpora.choose(manifest.file_of(line), holders)
+        step = max(ceil_div(len(shared), _MEASURED_MANIFESTS), 1)
+        for few in itertools.islice(shared.values(), 0, None, step):
+            self._confirm_corpus(few, shard, corpora.of_shard)
         return shard
+
+    def _confirm_corpus(self, holders: dict[int, set[int]], shard: NDArray[np.int32], corpus: list[int]) -> None:
+        """Raise if the durations of these lines of one manifest all fit another corpus, and not the one that it got."""
+        durations, offsets = self._manifest.numbers("duration"), self._manifest.numbers("offset")
+        lines = [line for line in holders if shard[line] >= 0 and durations[line] > 0 and not offsets[line] > 0]
+        rivals = {line: [at for at in sorted(holders[line]) if corpus[at] != corpus[shard[line]]] for line in lines}
+        misfit = next((line for line in lines if rivals[line] and not self._fits(line, shard.item(line))), None)
+        if misfit is None:
+            return
+
+        def fits_all(own: int) -> bool:
+            return all(any(self._fits(line, at) for at in rivals[line] if corpus[at] == own) for line in lines)
+
+        better = next((at for at in rivals[misfit] if self._fits(misfit, at) and fits_all(corpus[at])), None)
+        if better is not None:
+            raise ShardError(
+                f"{self._manifest.place(misfit)} goes with {self._shards[shard.item(misfit)].location} by the order "
+                f"of the manifests, but the durations are those of the namesakes in {self._shards[better].location}. "
+                f"List the manifests in the order of their tars, or give every line its tar's path under {TAR_KEY!r}."
+            )
+
+    def _fits(self, line: int, shard: int) -> bool:
+        """Whether the header of that shard's clip of the line's name gives the line's duration."""
+        index = index_of(self._shards[shard], self._storage).with_links()
+        at = Matcher(index.names).candidates(self._manifest.field["audio_filepath"](line))[0]
+        with OpenFiles() as files:
+            try:
+                clip = Stated.of(index.member(at, files)).probe
+            except (DecodeError, ShardError):  # It is reported, or skipped, when the line is read.
+                return False
+        return clip is not None and bool(abs(clip.seconds - self._manifest.numbers("duration")[line]) <= TOLERANCE)
 
 
 class _Corpora:
     """Which corpus each manifest is of. A *corpus* is the tars of one folder whose names differ only in the number."""
 
     def __init__(self, manifests: Sequence[File], shards: Sequence[File]) -> None:
-        self._of_shard = _numbered([_without_number(shard.location) for shard in shards])
-        self._count = max(self._of_shard) + 1
+        self.of_shard = _numbered([_without_number(shard.location) for shard in shards])
+        self._count = max(self.of_shard) + 1
         # What may stand for a corpus: one manifest, a numbered series of them, or all of a folder.
         paths = [file.location for file in manifests]
         groupings = map(_numbered, (paths, list(map(_without_number, paths)), list(map(home_of, paths))))
@@ -132,14 +177,14 @@ class _Corpora:
 
     def see(self, file: int, holders: Iterable[int]) -> None:
         """A manifest's corpus holds every one of its lines."""
-        self._possible[file] &= {self._of_shard[at] for at in holders}
+        self._possible[file] &= {self.of_shard[at] for at in holders}
 
     def choose(self, file: int, holders: Iterable[int]) -> int:
         """Once all lines are seen: the shard of a line that several hold, or `AMBIGUOUS`."""
         possible = self._possible[file]
         if len(possible) > 1 and self._group is not None:
             possible = self._paired[self._group[file]]
-        own = [at for at in holders if self._of_shard[at] in possible]
+        own = [at for at in holders if self.of_shard[at] in possible]
         return own[0] if len(own) == 1 else AMBIGUOUS
 
     @cached_property
