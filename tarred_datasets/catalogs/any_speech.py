@@ -23,9 +23,11 @@ from tarred_datasets.storage.member import Span
 
 
 class AsSpeech(ListedCatalog):
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, clips: Sequence[str] = ()) -> None:
+        """`clips` are the columns that stand for audio, where the format tells that."""
         self._rows = Rows(catalog)
         manifest = _CatalogManifest(self._rows)
+        manifest.clips = clips
         super().__init__(manifest, manifest.pages.group_ids.astype(np.int64), len(self._rows.shards))
 
     def shards(self) -> Sequence[File | None]:

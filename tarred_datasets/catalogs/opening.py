@@ -38,16 +38,18 @@ def open_in_place(data: Data, manifest: Paths | None, storage: Storage, strict: 
 
     Every function here asks this first, so a new format of that kind is added here alone.
     """
-    if not isinstance(data, Catalog):
-        if (cuts := open_cuts(data, manifest, storage, strict)) is not None:
-            return cuts
-        # With a manifest a folder means its tars, so it is not listed for Parquet.
-        if data is None or (manifest is not None and ".parquet" not in str(data)):
-            return None
-        if (data := open_parquet(data, storage, strict)) is None:
-            return None
-    _require_no_manifest(data, manifest)
-    return AsSpeech(data)
+    if isinstance(data, Catalog):
+        _require_no_manifest(data, manifest)
+        return AsSpeech(data)
+    if (cuts := open_cuts(data, manifest, storage, strict)) is not None:
+        return cuts
+    # With a manifest a folder means its tars, so it is not listed for Parquet.
+    if data is None or (manifest is not None and ".parquet" not in str(data)):
+        return None
+    if (parquet := open_parquet(data, storage, strict)) is None:
+        return None
+    _require_no_manifest(parquet, manifest)
+    return AsSpeech(parquet, parquet.clip_keys)
 
 
 def open_speech(
@@ -124,7 +126,7 @@ def _from_sidecars(located: Located, needed: Sequence[str] | None, strict: bool)
 
 
 def _from_manifest(path: Paths, storage: Storage, strict: bool) -> ListedCatalog:
-    """Its clips are in the tars beside it, unless there are none or its first line names a file."""
+    """The clips are in the tars beside the manifests, unless there are none or the first line names a file."""
     manifest = read_manifest(path, storage)
     if os.path.isfile(manifest.beside(0, manifest.page(0).field["audio_filepath"](0))):
         return LooseFiles(manifest)

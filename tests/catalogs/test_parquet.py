@@ -336,3 +336,18 @@ def test_parquet_and_tars_in_one_list_are_sent_to_a_mix(tmp_path):
     for data in (paths, paths[::-1]):
         with pytest.raises(td.ConfigError, match=r"b\.tar is not Parquet.*td\.Mix"):
             speech(data)
+
+
+@pytest.mark.parametrize("path", [None, "t{}"])
+def test_a_column_of_audio_named_target_is_no_label(tmp_path, path):
+    def labels(data):
+        return td.TarredAudioToSpeechLabelDataset(
+            audio_tar_filepaths=data, manifest_filepath=None, labels=None, featurizer=td.WaveformFeaturizer(RATE)
+        ).labels
+
+    pair = {"audio": pa.array([clip(0)], AUDIO), "target": pa.array([clip(1, path)], AUDIO)}
+    assert labels(write(tmp_path / "labelled.parquet", pair | {"label": ["yes"]})) == ["yes"]
+    with pytest.raises(td.ManifestError, match="has no 'label'"):
+        labels(write(tmp_path / "bare.parquet", pair))
+    with pytest.raises(td.ManifestError, match=r"a clip under 'targt'.*Did you mean 'target'"):
+        speech(tmp_path / "bare.parquet", audio={"clean": "targt"})

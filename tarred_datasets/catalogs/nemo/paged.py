@@ -54,7 +54,7 @@ class LinePage(Lines):
 
 class PagedManifest(AudioManifest):
     clips: Sequence[str] = ()
-    """The keys that its format declares to be further clips."""
+    """The keys that its format declares to be clips."""
 
     def __init__(self, pages: LinePages, files: list[File], cache: Cache | None, content: object = None) -> None:
         """`content` is JSON for all that the lines depend on, besides the files. Without a cache, nothing is kept."""

@@ -20,12 +20,12 @@ from tarred_datasets.storage.member import Span
 from tarred_datasets.storage.patterns import Paths
 from tarred_datasets.storage.threads import in_threads
 
-_VERSION = 1  # Of what the cache holds.
+_VERSION = 2  # Of what the cache holds.
 _THREADS = 8
 _REMEMBERED_SHARDS = 256
 
 
-def open_parquet(data: Paths, storage: Storage, strict: bool) -> Catalog | None:
+def open_parquet(data: Paths, storage: Storage, strict: bool) -> "ParquetClips | None":
     """None if `data` is not Parquet. Unless `strict`, unsound files and clips are left out, with a warning."""
     files = find_parquet(data, storage)
     return None if files is None else ParquetClips(files, storage, strict)
@@ -34,6 +34,9 @@ def open_parquet(data: Paths, storage: Storage, strict: bool) -> Catalog | None:
 class ParquetClips(Catalog):
     """The lines of all files are read once. Where a file's clips lie is found when one of them is first asked for."""
 
+    clip_keys: list[str]
+    """The names of the columns of audio."""
+
     def __init__(self, files: list[File], storage: Storage, strict: bool) -> None:
         self._catalog_storage = self._storage = storage
         self._files, self._strict = files, strict
@@ -41,6 +44,7 @@ class ParquetClips(Catalog):
         survey = storage.cache.table("parquet", [self.cache_key(), files], self._survey).table
         self._counts: list[int] = survey["rows"].to_pylist()
         self._trust: dict[str, Trust] = json.loads(survey.schema.metadata[b"trust"])
+        self.clip_keys = survey["clips"].combine_chunks().flatten().unique().to_pylist()
         for damage in survey["damage"].drop_null().to_pylist():
             report_damage(damage, strict, {})
         report_faults(survey["faults"].combine_chunks().flatten())
@@ -82,13 +86,15 @@ class ParquetClips(Catalog):
             except UnsoundParquet as error:
                 if self._strict:
                     raise
-                return {"rows": 0, "damage": str(error), "faults": []}
+                return {"rows": 0, "damage": str(error), "faults": [], "clips": []}
             faults = lines["_fault"].drop_null().to_pylist() if "_fault" in lines.column_names else []
-            return {"rows": len(lines), "damage": None, "faults": faults}
+            clips = json.loads(lines.schema.metadata[b"clips"]) if len(lines) else []
+            return {"rows": len(lines), "damage": None, "faults": faults, "clips": clips}
 
         firsts = {urls.parent(file.location): file for file in reversed(self._files)}
         trust = dict(zip(firsts, in_threads(trust_in, firsts.values(), _THREADS), strict=True))
-        kinds = {"rows": pa.int64(), "damage": pa.string(), "faults": pa.list_(pa.string())}
+        texts = pa.list_(pa.string())
+        kinds = {"rows": pa.int64(), "damage": pa.string(), "faults": texts, "clips": texts}
         return pa.Table.from_pylist(
             in_threads(one, self._files, _THREADS), pa.schema(kinds, {"trust": json.dumps(trust)})
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -87,6 +88,7 @@ def trust_in(file: File) -> Trust:
 
 
 def lines_of(file: File, trust: Trust, storage: Storage, strict: bool) -> pa.Table:
+    """The metadata lists the columns of audio under "clips", unless the file has no rows."""
     with opened(file) as parquet:
         clips = clip_columns(parquet, file.location)
         lines = pa.table(read_lines(parquet, clips, file.location))
@@ -101,7 +103,8 @@ def lines_of(file: File, trust: Trust, storage: Storage, strict: bool) -> pa.Tab
     if "_skipme" in kept and "_skipme" in added.column_names:
         pairs = zip(kept.pop("_skipme").to_pylist(), durations, strict=True)
         added = columns.from_records([{"_skipme": skip} | record for skip, record in pairs])
-    return pa.table(kept | {name: added[name] for name in added.column_names}).combine_chunks()
+    metadata = {"clips": json.dumps([clip.name for clip in clips])}
+    return pa.table(kept | {name: added[name] for name in added.column_names}, metadata=metadata).combine_chunks()
 
 
 def _stated(lines: pa.Table, trust: Trust) -> list[Record]:
