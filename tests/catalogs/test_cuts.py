@@ -1,5 +1,6 @@
 """Lhotse's Shar and cut manifests, read in place."""
 
+import gzip
 import json
 import os
 import pickle
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import s3fs
 import servers
+import yaml
 from cut_files import clip, cut, recording, shar, write_cuts
 from helpers import LABELS, RATE, assert_covers_and_resumes, assert_same, corpus, encode, noise, write_tar
 
@@ -272,3 +274,19 @@ def test_a_nemo_manifest_among_cuts_is_named_as_one(long, tmp_path):
     lines = write_cuts(tmp_path / "m.json", [{"audio_filepath": "long.wav", "duration": 1}])
     with pytest.raises(td.ManifestError, match=r"m\.json, line 1: .* a line of a NeMo manifest.*td\.Mix"):
         opened([write_cuts(tmp_path / "c.jsonl", [cut("a", long)]), lines])
+
+
+def test_cuts_after_a_nemo_manifest_are_named_as_cuts(long, tmp_path):
+    lines = write_cuts(tmp_path / "m.json", [{"audio_filepath": "long.wav", "duration": 1}])
+    both = [lines, write_cuts(tmp_path / "c.jsonl", [cut("a", long)])]
+    for arguments in ([both], [None, both]):
+        with pytest.raises(td.ManifestError, match=r"c\.jsonl, line 1 is one of Lhotse's cuts.*td\.Mix"):
+            opened(*arguments)
+
+
+@pytest.mark.parametrize(("name", "pack"), [("cuts.yaml", bytes), ("cuts.yml.gz", gzip.compress)])
+def test_cuts_in_yaml_are_refused_with_a_remedy(long, tmp_path, name, pack):
+    (path := tmp_path / name).write_bytes(pack(yaml.safe_dump([cut("a", long)]).encode()))
+    for arguments in ([path], [None, path], [{"cuts": path}]):
+        with pytest.raises(td.ManifestError, match=r"cuts\.y.* is a manifest of Lhotse's in YAML.*to_file"):
+            opened(*arguments)

@@ -121,3 +121,9 @@ def test_no_writable_cache_only_warns(tmp_path):
     manifest = write_lines(tmp_path / "m.json", LINES)
     with pytest.warns(UserWarning, match="Cannot write to the cache"):
         assert list(td.ASRAudioText(manifest, cache_dir=manifest / "below a file")) == ENTRIES
+
+
+@pytest.mark.parametrize("kind", [td.ASRAudioText, td.ASRSpeechLabel])
+def test_a_bad_max_number_is_reported_by_that_name(tmp_path, kind):
+    with pytest.raises(ValueError, match="max_number must be a whole number of at least 0, got -1"):
+        kind(write_lines(tmp_path / "m.json", LINES), max_number=-1)

@@ -1,6 +1,7 @@
 """Whether a dataset's arguments name Lhotse's cuts, and their catalog if they do."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 
 from tarred_datasets.catalogs.folders import is_manifest
@@ -8,12 +9,17 @@ from tarred_datasets.catalogs.lhotse import finding
 from tarred_datasets.catalogs.lhotse.catalog import Cuts
 from tarred_datasets.catalogs.lhotse.finding import CUTS, Fields
 from tarred_datasets.catalogs.lhotse.lines import RECORDING
-from tarred_datasets.errors import ConfigError, TarredError
+from tarred_datasets.errors import ConfigError, ManifestError, TarredError
+from tarred_datasets.formats.text_files import stream_lines
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
-from tarred_datasets.storage.patterns import MANIFESTS, SHARDS, Exact, Paths
+from tarred_datasets.storage.files import OpenFiles
+from tarred_datasets.storage.member import Member
+from tarred_datasets.storage.patterns import MANIFESTS, SHARDS, Exact, Paths, with_compressed
 
 _OF_FILES = (*SHARDS.suffixes, ".parquet")  # A list of these may be long, and none is worth listing as a folder.
+_YAML = with_compressed(".yaml", ".yml")
+_START_OF_YAML = re.compile(r"- (channel|channel_ids|custom|duration|id):")  # Lhotse sorts the keys.
 
 
 def open_cuts(
@@ -24,8 +30,24 @@ def open_cuts(
     `data` is the folders of Shars, a Shar's cuts or recordings, Lhotse's mapping of fields, or cut manifests over
     files. `manifest` may name the cuts in its place, or go with the recordings.
     """
+    for paths in (data.get(CUTS) if isinstance(data, Mapping) else data, manifest):
+        _refuse_yaml(paths)
     shards = _shards(data, storage) if manifest is None else _shards_of_manifest(data, manifest, storage)
     return None if shards is None else Cuts(shards, storage, strict)
+
+
+def _refuse_yaml(paths: object) -> None:
+    """Cuts that are saved as YAML would be taken for WebDataset's list of shards, or for malformed JSON."""
+    path = next(iter(_texts(paths)), "")
+    if not (path.lower().endswith(_YAML) and os.path.isfile(path)):
+        return
+    with OpenFiles() as files:
+        first = next(stream_lines(Member.of_file(path, files)), "")
+    if _START_OF_YAML.match(first):
+        raise ManifestError(
+            f"{path} is a manifest of Lhotse's in YAML, which is not read. Save its cuts as JSON lines, with "
+            'CutSet.from_file(path).to_file("cuts.jsonl.gz").'
+        )
 
 
 def _shards(data: Paths | Mapping[str, Paths] | None, storage: Storage) -> list[Fields] | None:

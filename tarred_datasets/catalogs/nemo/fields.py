@@ -154,6 +154,11 @@ def paths_in(table: pa.Table, place: Callable[[int], str]) -> pa.ChunkedArray:
             merged = column if merged.null_count == len(table) else pc.coalesce(merged, column)
     if merged.null_count:
         row = pc.index(merged.is_null(), True).as_py()
+        if "type" in table.column_names and str(columns.values(table["type"].slice(row, 1))[0]).endswith("Cut"):
+            raise ManifestError(
+                f"{place(row)} is one of Lhotse's cuts, where a line of a NeMo manifest is expected. Give the cuts by "
+                "themselves as a dataset's data. To read both kinds, join two datasets in a td.Mix."
+            )
         raise ManifestError(f"{place(row)} has no 'audio_filepath'. Add the clip's path as text.")
     return merged
 

@@ -46,15 +46,15 @@ class ASRSpeechLabel(Selection[SpeechLabel]):
     `target` and `label`. Lines that are marked `_skipme` are left out.
 
     Args:
-        manifests_files: Manifests of JSON lines, as a path, URL or pattern, or a list of those.
+        manifests_files: The manifests, as for `td.ASRAudioText`.
         is_regression_task: Give each label as a float.
-        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
-        max_duration: Leave out lines of more seconds.
-        max_number: Keep only this many lines, the first that pass the limits. None or 0 keeps all.
-        do_sort_by_duration: Put the shortest first. As in NeMo, it is ignored with `index_by_file_id`.
+        min_duration: The fewest seconds of a kept line. This and all below are as for `td.ASRAudioText`.
+        max_duration: The most seconds of a kept line.
+        max_number: The most lines to keep.
+        do_sort_by_duration: Put the shortest first.
         index_by_file_id: Provide `mapping`.
-        cache_dir: Where parsed manifests are kept, as for `td.TarredDataset`.
-        storage_options: How to reach a server or an object store, as for `td.TarredDataset`.
+        cache_dir: The folder of the cache.
+        storage_options: The settings for servers and object stores.
 
     Raises:
         ManifestError: If a kept line has no label or, for regression, one that is not a finite number.

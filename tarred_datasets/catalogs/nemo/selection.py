@@ -25,7 +25,7 @@ class Selection(Sequence[Item]):
         manifest: PagedManifest,
         min_duration: float | None = None,
         max_duration: float | None = None,
-        max_utts: int | None = None,
+        max_number: int | None = None,
         sort_by_duration: bool = False,
         indexed: bool = False,
     ) -> None:
@@ -33,8 +33,8 @@ class Selection(Sequence[Item]):
         arguments.seconds_or_none("min_duration", min_duration)
         arguments.seconds_or_none("max_duration", max_duration)
         limits = LineFilter(float(min_duration or 0), math.inf if max_duration is None else float(max_duration))
-        if max_utts and arguments.whole("max_utts", max_utts) < len(lines := KeptLines(manifest, limits).all()):
-            limits = limits._replace(stop=lines.item(max_utts))
+        if max_number and arguments.whole("max_number", max_number) < len(lines := KeptLines(manifest, limits).all()):
+            limits = limits._replace(stop=lines.item(max_number))
         self.kept = KeptLines(manifest, limits)
         self._indexed = indexed
         self._sorted = sort_by_duration and not indexed  # NeMo does not sort an indexed collection either.
@@ -58,8 +58,8 @@ class Selection(Sequence[Item]):
     def filtered(self) -> dict[str, int]:
         """How many lines were left out for each reason, as in `{"max_duration": 12}`.
 
-        The reasons are "_skipme", "min_duration", "max_duration" and "max_utts". A line counts under the first that
-        applies, and a reason that left out no line is not listed.
+        The reasons are "_skipme", "min_duration", "max_duration" and "max_utts", which is the datasets' name for
+        `max_number`. A line counts under the first that applies, and a reason that left out no line is not listed.
         """
         return {reason: int(counts.sum()) for reason, counts in self.kept.dropped.items()}
 
