@@ -79,6 +79,9 @@ def test_a_wrong_choice_is_refused_when_torchaudios_features_are_built():
     for name, value in [("window", "han"), ("norm", "orto"), ("lowfreq", 8000)]:
         with pytest.raises(ValueError, match=f"^{name} must be"):
             td.AudioToMFCCPreprocessor(**{name: value})
+    for name, value in [("freq_width", 0.2), ("time_masks", 0.05), ("freq_masks", -2)]:
+        with pytest.raises(ValueError, match=f"^{name} must be a whole number"):
+            td.SpectrogramAugmentation(**{name: value})
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import numpy as np
 from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.audio.augment.bank import Bank, OpenClips
-from tarred_datasets.audio.augment.base import Perturbation, span
+from tarred_datasets.audio.augment.base import Perturbation, checked_chance, span
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.storage.patterns import Paths
@@ -176,7 +176,8 @@ class RirAndNoise(Recorded):
         self._room = (
             Impulse(open_clips, rir_manifest_path, rir_tar_filepaths, shift_impulse=True) if needs_room else None
         )
-        self._chances = rir_prob, noise_prob, bg_noise_prob
+        chances = {"rir_prob": rir_prob, "noise_prob": noise_prob, "bg_noise_prob": bg_noise_prob}
+        self._chances = [checked_chance(name, chance) for name, chance in chances.items()]
         self._noise_in_room = apply_noise_rir
         self._most_bursts = arguments.whole("max_additions", max_additions, 1)
         self._longest_burst = arguments.positive("max_duration", max_duration)

@@ -10,7 +10,7 @@ import numpy as np
 from tarred_datasets import arguments, plugins
 from tarred_datasets.audio.augment import acoustics, codecs, level, tempo
 from tarred_datasets.audio.augment.bank import OpenClips
-from tarred_datasets.audio.augment.base import Drawing, Perturbation
+from tarred_datasets.audio.augment.base import Drawing, Perturbation, checked_chance
 from tarred_datasets.errors import ConfigError, ConfigKeyError, TarredError
 from tarred_datasets.plan.hashing import Floats
 
@@ -56,8 +56,7 @@ class AudioAugmentor(Drawing):
         super().__init__(rng)
         self.perturbations = list(perturbations or ())
         for chance, perturbation in self.perturbations:
-            if not (isinstance(chance, int | float) and 0 <= chance <= 1):
-                raise ValueError(f"prob must be a number from 0 to 1, got {chance!r} for {type(perturbation).__name__}")
+            checked_chance(f"{type(perturbation).__name__}'s prob", chance)
 
     def perturb(self, segment: Any) -> None:
         """Apply the chain to one clip, in place.

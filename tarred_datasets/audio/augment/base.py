@@ -1,5 +1,6 @@
 """What the built-in perturbations share."""
 
+import numbers
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -39,6 +40,12 @@ class Perturbation(Drawing, ABC):
 
     @abstractmethod
     def _apply(self, segment: Segment, rng: np.random.Generator) -> None: ...
+
+
+def checked_chance(name: str, chance: float) -> float:
+    if not (isinstance(chance, numbers.Real) and 0 <= float(chance) <= 1):
+        raise ValueError(f"{name} must be a number from 0 to 1, got {chance!r}")
+    return chance
 
 
 def span(name: str, low: float, high: float, least: float = -np.inf) -> tuple[float, float]:
