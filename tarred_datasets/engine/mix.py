@@ -9,13 +9,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from tarred_datasets import arguments
+from tarred_datasets.engine import agreement
 from tarred_datasets.engine.catalog_dataset import CatalogDataset
-from tarred_datasets.engine.collating import Collating
 from tarred_datasets.engine.costs import Cost
 from tarred_datasets.engine.dataset import CollateFn, Dataset
 from tarred_datasets.engine.reading.source_costs import SourceCosts
 from tarred_datasets.engine.reading.sources import Sources
-from tarred_datasets.engine.traits import Traits
 from tarred_datasets.engine.weights import UNITS, Weights, checked_repeats, checked_schedule, checked_weights
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.course.recipe import UNLIMITED, Recipe, Stint
@@ -94,8 +93,8 @@ class Mix(Dataset):
             *(first.shard_strategy, first.global_rank, first.world_size),
             first.seed if seed is None else seed,
         )
-        _require_same("shard_strategy, global_rank and world_size", map(_ranks, self.datasets))
-        self.engine_traits = _shared_traits(self._leaves())
+        agreement.require_same_ranks(self.datasets)
+        self.engine_traits = agreement.shared_traits(self._leaves())
 
         self._by = by
         self._round_robin = round_robin
@@ -148,11 +147,7 @@ class Mix(Dataset):
 
     def _leaves(self) -> list[CatalogDataset]:
         """The datasets at the bottom of any nesting."""
-        leaves = []
-        for dataset in self.datasets:
-            assert isinstance(dataset, Mix | CatalogDataset)
-            leaves += dataset._leaves() if isinstance(dataset, Mix) else [dataset]
-        return leaves
+        return [leaf for dataset in self.datasets for leaf in _leaves_of(dataset)]
 
     def _inner_mixes(self) -> list["Mix"]:
         return [dataset for dataset in self.datasets if isinstance(dataset, Mix)]
@@ -160,8 +155,7 @@ class Mix(Dataset):
     def _by_dataset(self, of_leaves: Iterable[T]) -> list[list[T]]:
         """A value for each leaf, as a list for each of `datasets`."""
         values = iter(of_leaves)
-        counts = (len(dataset._leaves()) if isinstance(dataset, Mix) else 1 for dataset in self.datasets)
-        return [list(itertools.islice(values, count)) for count in counts]
+        return [list(itertools.islice(values, len(_leaves_of(dataset)))) for dataset in self.datasets]
 
     def _leaf_shares(self, size: int, weights: Sequence[float] | None = None) -> list[int]:
         """How many of `size` samples each leaf gives, under these weights or else the first."""
@@ -256,17 +250,8 @@ class Mix(Dataset):
 
     def _inherited_collate_fn(self) -> CollateFn | None:
         """This is asked only when it is needed, since a Loader's own `collate_fn` settles any difference."""
-        own = [dataset._chosen_collate_fn() for dataset in self.datasets]
-        used = [
-            Collating.of(function, _first_leaf(dataset)) for function, dataset in zip(own, self.datasets, strict=True)
-        ]
-        for name, collating in zip(self._names, used, strict=True):
-            if collating != used[0]:
-                raise ValueError(
-                    f"The datasets of a Mix must collate alike, but {self._names[0]!r} uses {used[0]} and {name!r} "
-                    f"uses {collating}. Give them the same, or give the Loader a collate_fn."
-                )
-        return own[0]
+        firsts = [_leaves_of(dataset)[0] for dataset in self.datasets]
+        return agreement.shared_collate_fn(self._names, self.datasets, firsts)
 
 
 def _named(datasets: object) -> dict[str, Dataset]:
@@ -283,38 +268,9 @@ def _named(datasets: object) -> dict[str, Dataset]:
     return named
 
 
-def _shared_traits(leaves: list[CatalogDataset]) -> Traits:
-    each = [leaf.engine_traits for leaf in leaves]
-    formats = (leaf.engine_traits.batch_format or type(leaf).collate.__qualname__ for leaf in leaves)
-    _require_same("kind of batch", formats)
-    if len({traits.vocabulary() for traits in each if traits.vocabulary} - {None}) > 1:
-        warnings.warn(
-            "The datasets of this Mix have different labels or tokenizers, so one token ID means different things "
-            "within a batch. Give them all the same.",
-            stacklevel=3,
-        )
-    return Traits(
-        sample_rate=each[0].sample_rate,
-        refit_length=next(filter(None, (traits.refit_length for traits in each)), None),
-        has_documents=each[0].has_documents,
-        whole_batches=each[0].whole_batches,
-        padded_costs=each[0].padded_costs,
-        least_window=max(traits.least_window for traits in each),
-    )
-
-
-def _first_leaf(dataset: Any) -> CatalogDataset:
-    leaf: CatalogDataset = dataset._leaves()[0] if isinstance(dataset, Mix) else dataset
-    return leaf
-
-
-def _ranks(dataset: Dataset) -> tuple[str, int, int]:
-    return dataset.shard_strategy, dataset.global_rank, dataset.world_size
-
-
-def _require_same(what: str, values: Iterable[object]) -> None:
-    if len(distinct := list(dict.fromkeys(values))) > 1:
-        raise ValueError(f"The datasets of a Mix must have the same {what}, got {distinct[0]} and {distinct[1]}")
+def _leaves_of(dataset: Dataset) -> list[CatalogDataset]:
+    assert isinstance(dataset, Mix | CatalogDataset)
+    return dataset._leaves() if isinstance(dataset, Mix) else [dataset]
 
 
 def _mean(costs: SourceCosts, name: str, source: int) -> float:

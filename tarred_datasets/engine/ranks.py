@@ -59,6 +59,18 @@ class RankFinder:
         self._environment = _of_environment() or self._environment
         return self._environment
 
+    def own(self) -> Ranks:
+        return self.find() or Ranks(0, 1)
+
+    def require(self, began_as: Ranks) -> None:
+        """Raise if the ranks have changed in the middle of a pass."""
+        if (now := self.own()) != began_as:
+            raise ConfigError(
+                f"This pass began as rank {began_as.rank} of {began_as.world_size}, but the process is now rank "
+                f"{now.rank} of {now.world_size}, so it would read the wrong share. Start the pass after "
+                "init_process_group(), or give the Loader rank and world_size."
+            )
+
 
 def unsplit_notice(remedy: str) -> dict[str, str]:
     """The warning, by its topic, for a reader without ranks in one of several processes. Empty for a lone process."""

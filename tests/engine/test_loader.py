@@ -208,6 +208,7 @@ def test_pin_memory_reaches_every_tensor(data, monkeypatch, workers):
         ({"batch_size": 2, "rank": 2, "world_size": 2}, "rank must be below the world size 2, got 2"),
         ({"batch_size": 2, "rank": 0}, "Give rank and world_size together"),
         ({"batch_size": 2, "num_workers": -1}, "num_workers must be"),
+        ({"batch_size": 2, "collate_fn": "pad"}, "collate_fn must be a function or None, got 'pad'"),
         ({}, "batch_size"),
     ],
 )

@@ -55,6 +55,10 @@ def test_the_quoted_messages_are_real(tmp_path, monkeypatch):
     with pytest.warns(UserWarning) as warned:
         next(iter(td.Loader(speech(), batch_size=2)))
     messages.append(str(warned[0].message))
+    unpicklable = speech(transform=lambda sample, context: sample, world_size=1)
+    with pytest.raises(td.ConfigError) as raised:
+        list(td.Loader(unpicklable, batch_size=2, num_workers=1, multiprocessing_context="spawn"))
+    messages.append(str(raised.value))
 
     quotes = re.findall(r"^> (.*)", (ROOT / "docs/errors.md").read_text(), re.MULTILINE)
     for quote, message in zip(quotes, messages, strict=True):

@@ -33,6 +33,21 @@ class Collation(NamedTuple):
         return batch
 
 
+def checked_features(features: Any, rate: int | None) -> list[Callable[..., Any]]:
+    """A Loader's `features` as a list. `rate` is the dataset's, if it has one."""
+    if features is None:
+        return []
+    modules = (
+        list(features) if isinstance(features, Sequence | torch.nn.Sequential | torch.nn.ModuleList) else [features]
+    )
+    for module in modules:
+        if not callable(module):
+            raise ValueError(f"features must be a module or a list of modules, got {module!r}")
+        if rate and getattr(module, "sample_rate", rate) != rate:
+            raise ValueError(f"features must be built for the dataset's {rate} Hz, got {module.sample_rate} Hz")
+    return modules
+
+
 def _apply(module: Callable[..., Any], batch: Any) -> Any:
     """Replace the batch's signal with the module's result, and its lengths too if the module gives new ones."""
     if isinstance(batch, Mapping):

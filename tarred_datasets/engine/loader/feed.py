@@ -23,10 +23,10 @@ class Feed:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = copy.copy(loader)
-        self._loader._persistent = True
+        self._loader._producer.persistent = True
         self.sources = loader._sources
         self.setup = loader._setup
-        self.prefetch = loader._prefetch
+        self.prefetch = loader._producer.prefetch
         self.steps = len(loader)
         self.skipped: dict[tuple[int, str], str] = {}  # The first reason for each source and file.
 
@@ -48,11 +48,10 @@ class Feed:
                 steps = len(schedule)
                 with contextlib.closing(loader._batches()) as batches:
                     for taken, _ in enumerate(batches, 1):
-                        skipped = len(loader._skipped)
-                        for own in loader._skipped[skipped_before:]:
+                        skipped = len(loader._log.skipped)
+                        for own in loader._log.skipped[skipped_before:]:
                             self.skipped.setdefault((own.source, own.file_id), own.reason)
                         yield Delivery(schedule[taken - 1][1], skipped - skipped_before, taken, steps - taken)
                         skipped_before = skipped
         finally:
-            if loader._workers is not None:
-                loader._workers.close()
+            loader._producer.close()

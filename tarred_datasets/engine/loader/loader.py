@@ -5,31 +5,22 @@ import contextlib
 import copy
 import math
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
-
-import torch
 
 from tarred_datasets import arguments
 from tarred_datasets.engine import ranks
-from tarred_datasets.engine.collation.batching import Collation
+from tarred_datasets.engine.collation.batching import Collation, checked_features
 from tarred_datasets.engine.dataset import Dataset
-from tarred_datasets.engine.loader.buffers import Pool
 from tarred_datasets.engine.loader.patience import Patience
-from tarred_datasets.engine.loader.pinning import pinned
+from tarred_datasets.engine.loader.producer import Producer
 from tarred_datasets.engine.loader.summary import Plan
-from tarred_datasets.engine.loader.workers import Workers
-from tarred_datasets.engine.reading.prefetch import prefetching
-from tarred_datasets.engine.reading.reader import Reader, Task
-from tarred_datasets.engine.reading.stats import Report, Skipped, Stats, Stopwatch
+from tarred_datasets.engine.reading.stats import PassLog, Stats
 from tarred_datasets.engine.timeline.base import Consumed, Steps, Timeline
 from tarred_datasets.engine.timeline.resuming import new_timeline, resumed_timeline
-from tarred_datasets.errors import ConfigError
-from tarred_datasets.plan.schedule import Seat, gathered
+from tarred_datasets.plan.schedule import Seat
 from tarred_datasets.plan.setup import Setup
 from tarred_datasets.plan.state import State
 
@@ -179,21 +170,20 @@ class Loader:
         self.num_workers = arguments.whole("num_workers", num_workers)
         self.pin_memory = pin_memory
         self._timeout = 0.0 if timeout in (0, None, math.inf) else arguments.positive("timeout", timeout)
-        self._prefetch = 2 if prefetch_factor is None else arguments.whole("prefetch_factor", prefetch_factor, 1)
-        self._persistent = persistent_workers
-        self._context = multiprocessing_context
+        prefetch = 2 if prefetch_factor is None else arguments.whole("prefetch_factor", prefetch_factor, 1)
         if isinstance(multiprocessing_context, str):
             arguments.one_of("multiprocessing_context", multiprocessing_context, ("fork", "spawn", "forkserver"))
+        if collate_fn is not None and not callable(collate_fn):
+            raise ValueError(f"collate_fn must be a function or None, got {collate_fn!r}")
 
         self._sources = dataset._sources()
-        collation = Collation(dataset._chosen_collate_fn(collate_fn), _modules(features, dataset))
-        self._make_reader = partial(Reader, self._sources, collation)
-        self._workers: Workers | None = None
-        self._pool = Pool(shared=False)
-        self._skipped: list[Skipped] = []
-        self._lost: list[int] = []
-        self._substituted = 0
-        self._waiting = Stopwatch()
+        modules = checked_features(features, dataset.engine_traits.sample_rate)
+        collation = Collation(dataset._chosen_collate_fn(collate_fn), modules)
+        patience = Patience(self._timeout, self._sources.key)
+        self._producer = Producer(
+            self._sources, collation, prefetch, persistent_workers, multiprocessing_context, patience
+        )
+        self._log = PassLog()
         self._pass: _Iteration | None = None
         self._taken = 0
         self._start(new_timeline(dataset, self._sources, self._setup, self._steps))
@@ -221,8 +211,7 @@ class Loader:
         each sample that failed under `on_error="skip"`, and `num_skipped` counts them. `substituted` counts the batches
         that were left empty and got a stand-in. `waited` is in seconds.
         """
-        skipped = list(self._skipped)
-        return Stats(self._sources.filtered(), skipped, len(skipped), self._substituted, self._waiting.seconds)
+        return self._log.stats(self._sources.filtered())
 
     @property
     def epoch(self) -> int:
@@ -338,35 +327,40 @@ class Loader:
         return batches
 
     def _batches(self) -> Generator[Any, None, None]:
-        waiting = self._waiting = Stopwatch()
-        waiting.start()
-        schedule, own, this_pass = self._schedule(), self._find_ranks(), _Iteration()
+        log = self._log = PassLog()
+        log.waiting.start()
+        schedule, own, this_pass = self._schedule(), self._ranks.own(), _Iteration()
+        warn_once = self.dataset._progress.warn_once
         if self._ranks.find() is None:
-            self.dataset._progress.warn_once(ranks.unsplit_notice(ranks.GROUP_REMEDY))
-        self._pass, self._taken, self._skipped, self._substituted = this_pass, 0, [], 0
-        self.dataset._progress.warn_once(schedule.notices())
+            warn_once(ranks.unsplit_notice(ranks.GROUP_REMEDY))
+        self._pass, self._taken = this_pass, 0
+        warn_once(schedule.notices())
         errors = [0] * len(self._sources.sources)
         while True:  # Once, and again after each skip.
             seat, steps, this_pass.has_skipped = self._seat(), len(schedule), False
+            results = self._producer.batches(schedule, self.num_workers, self.pin_memory)
             with contextlib.ExitStack() as resources:
-                resources.callback(waiting.stop)  # For the last batch, or an error.
-                for taken, (batch, report) in enumerate(self._read_ahead(schedule, resources), 1):
-                    self._admit(report, errors)
+                resources.callback(log.waiting.stop)  # For the last batch, or an error.
+                resources.callback(results.close)
+                for taken, (batch, report) in enumerate(results, 1):
+                    warn_once(report.notices)
+                    log.add(report)
+                    self._sources.admit(report, errors)
                     if taken == steps:
                         break
                     if self._pass is this_pass:
                         self._taken = taken
-                    waiting.stop()
+                    log.waiting.stop()
                     yield batch
-                    waiting.start()
-                    self._require_ranks(own)
+                    log.waiting.start()
+                    self._ranks.require(own)
                     if this_pass.has_skipped:
                         break
             if not this_pass.has_skipped:
                 break
             if self._pass is not this_pass:  # The skip went past the end.
                 return
-            waiting.start()
+            log.waiting.start()
             schedule = self._schedule()
         # The pass ends before its last batch is handed over, since trainers that know the length never ask for more.
         if self._pass is this_pass:
@@ -375,26 +369,22 @@ class Loader:
             yield batch
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_pool": Pool(shared=False), "_current": None, "_pass": None}
+        return vars(self) | {"_producer": replace(self._producer), "_current": None, "_pass": None}
+
+    def _anew(self, setup: Setup, steps: int | None) -> "Loader":
+        """A copy that starts a new run under another set-up."""
+        other = copy.copy(self)
+        other._setup, other._steps = setup, steps
+        other._start(new_timeline(self.dataset, self._sources, setup, steps))
+        return other
 
     def _start(self, timeline: Timeline) -> None:
         self._timeline, self._taken = timeline, 0
         self._current: tuple[ranks.Ranks, Steps] | None = None
         self._pass = None
 
-    def _find_ranks(self) -> ranks.Ranks:
-        return self._ranks.find() or ranks.Ranks(0, 1)
-
-    def _require_ranks(self, began_as: ranks.Ranks) -> None:
-        if (now := self._find_ranks()) != began_as:
-            raise ConfigError(
-                f"This pass began as rank {began_as.rank} of {began_as.world_size}, but the process is now rank "
-                f"{now.rank} of {now.world_size}, so it would read the wrong share. Start the pass after "
-                "init_process_group(), or give the Loader rank and world_size."
-            )
-
     def _schedule(self) -> Steps:
-        own = self._find_ranks()
+        own = self._ranks.own()
         if self._current is not None and self._current[0] != own:
             self._start(self._timeline)  # Steps that were taken under other ranks count for nothing.
         if self._current is None:
@@ -402,74 +392,17 @@ class Loader:
         return self._current[1]
 
     def _seat(self, rank: int | None = None) -> Seat:
-        own, world_size = self._find_ranks()
+        own, world_size = self._ranks.own()
         rank = own if rank is None else arguments.rank_in("rank", rank, world_size)
         if self._order_ranks and self._order_ranks % world_size:
             raise ValueError(f"order_ranks must be a multiple of the world size {world_size}, got {self._order_ranks}")
         streams = 1 if self._setup.replicate else self._order_ranks or world_size
         return Seat(replace(self._setup, streams=streams), rank, world_size)
 
-    def _read_ahead(self, schedule: Steps, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
-        results, place = self._read(schedule, resources), 0  # Any workers are forked before threads start.
-        windows = (gathered(map(schedule.__getitem__, indices)).draws for indices in schedule.windows())
-        advance = resources.enter_context(prefetching(self._sources, windows))
-        for batch, report in results:
-            place += report.draws
-            advance(place)
-            yield batch, report
-
-    def _read(self, schedule: Steps, resources: contextlib.ExitStack) -> Iterator[tuple[Any, Report]]:
-        steps = map(schedule.__getitem__, range(len(schedule)))
-        tasks = (
-            Task(draws.tolist(), schedule.setup.seed, schedule.sample_epoch, step, schedule.salt, schedule.laps(draws))
-            for step, draws in steps
-        )
-        results: Generator[tuple[Any, Report], None, None]
-        if not self.num_workers:
-            reader, allocate = resources.enter_context(contextlib.closing(self._make_reader())), self._pool.allocate
-            results = (reader.batch(task, allocate) for task in tasks)
-        elif self._workers is not None and self._workers.usable:
-            results = self._workers.run(tasks)
-        else:
-            patience = Patience(self._timeout, self._sources.key)
-            workers = Workers(self._make_reader, self.num_workers, self._prefetch, self._context, patience)
-            if self._persistent:
-                self._workers = workers
-            else:
-                resources.callback(workers.close)
-            results = workers.run(tasks)
-        if self.pin_memory and torch.cuda.is_available():
-            results = pinned(results, ahead=self.num_workers > 0)
-        elif self.pin_memory:
-            warnings.warn("pin_memory=True does nothing here, since there is no CUDA device.", stacklevel=3)
-        return resources.enter_context(contextlib.closing(results))
-
-    def _admit(self, report: Report, errors: list[int]) -> None:
-        self.dataset._progress.warn_once(report.notices)
-        self._skipped += report.skipped
-        self._lost = report.lost  # Of the latest batch alone.
-        self._substituted += report.substituted
-        self._sources.admit(report, errors)
-
 
 def with_sources_apart(loader: Loader, batch_sizes: Sequence[int], order: str) -> Loader:
     """A copy of an unused Loader that batches each source of its Mix by itself, as NeMo does with buckets on disk."""
-    other = copy.copy(loader)
-    other._setup = replace(loader._setup, source_batch_size=tuple(batch_sizes), source_order=order)
-    other._start(new_timeline(other.dataset, other._sources, other._setup, other._steps))
-    return other
-
-
-def _modules(features: Any, dataset: Dataset) -> list[Callable[..., Any]]:
-    several = isinstance(features, Sequence | torch.nn.Sequential | torch.nn.ModuleList)
-    modules = list(features) if several else [] if features is None else [features]
-    rate = dataset.engine_traits.sample_rate
-    for module in modules:
-        if not callable(module):
-            raise ValueError(f"features must be a module or a list of modules, got {module!r}")
-        if rate and getattr(module, "sample_rate", rate) != rate:
-            raise ValueError(f"features must be built for the dataset's {rate} Hz, got {module.sample_rate} Hz")
-    return modules
+    return loader._anew(replace(loader._setup, source_batch_size=tuple(batch_sizes), source_order=order), loader._steps)
 
 
 class _Iteration:

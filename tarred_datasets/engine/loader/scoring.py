@@ -11,7 +11,6 @@ import numpy as np
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.engine import ranks
 from tarred_datasets.engine.loader.loader import Loader
-from tarred_datasets.engine.timeline.resuming import new_timeline
 from tarred_datasets.errors import ConfigError
 
 
@@ -51,7 +50,7 @@ class ScoringPass:
                 batch, keys, indices = next(batches), [], []
                 if step >= self._first_scored:
                     for key, draw in zip(plan.keys(step), schedule[step][1].tolist(), strict=True):
-                        if draw not in loader._lost:
+                        if draw not in loader._log.lost:
                             keys.append(key)
                             indices.append(draw % loader._sources.rows)
                 yield Scored(batch, keys, indices)
@@ -70,10 +69,7 @@ class ScoringPass:
 
 def _alone(loader: Loader) -> Loader:
     """A Loader with the same caps and collation, for one whole epoch in one process."""
-    other = copy.copy(loader)
-    other._setup = replace(loader._setup, streams=1, shuffle=False, drop_last=False, costliest_first=False)
-    other._ranks = ranks.RankFinder(ranks.Ranks(0, 1))
-    other._steps = other._order_ranks = None
-    other._persistent = False
-    other._start(new_timeline(other.dataset, other._sources, other._setup, None))
+    other = loader._anew(replace(loader._setup, streams=1, shuffle=False, drop_last=False, costliest_first=False), None)
+    other._ranks, other._order_ranks = ranks.RankFinder(ranks.Ranks(0, 1)), None
+    other._producer.persistent = False
     return other

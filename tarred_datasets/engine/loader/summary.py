@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tarred_datasets.engine.reading.source_costs import SourceCosts
-from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.reading.sources import Sources, grouped
 from tarred_datasets.engine.timeline.base import Steps
 from tarred_datasets.errors import ShardError
 from tarred_datasets.plan.batches import Batches
@@ -52,7 +52,7 @@ class Plan:
         real, padded = 0.0, 0.0
         if self.samples == self.steps:  # Whole batches have no lengths to ask for.
             return 0.0
-        for batches in self._windows():
+        for batches in windows_of(self._schedule):
             for name in self._padded:
                 length = self._costs.costs_at(name, batches.draws % self._sources.rows)
                 real += float(length.sum())
@@ -64,8 +64,8 @@ class Plan:
         """The size of the members that the pass reads from, each counted once. Finding it indexes their shards."""
         sizes: dict[tuple[File, int], int] = {}
         with OpenFiles() as files:
-            for draws in (np.unique(own.draws % self._sources.rows) for own in self._windows()):
-                for part in self._sources.by_shard(draws):
+            for draws in (np.unique(own.draws % self._sources.rows) for own in windows_of(self._schedule)):
+                for _, part in grouped(self._sources.shard_numbers(draws)):
                     tolerated = (ShardError,) if self._sources.resolve(draws.item(part[0]))[1].skip_errors else ()
                     for members in self._sources.members_in_shard(draws[part].tolist(), files, tolerated):
                         sizes |= {(member.file, member.start): member.size for member in members}
@@ -105,7 +105,7 @@ class Plan:
     @cached_property
     def _counts(self) -> tuple[int, int]:
         samples = repeats = 0
-        for batches in self._windows():
+        for batches in windows_of(self._schedule):
             samples += len(batches.draws)
             repeats += int(np.count_nonzero(batches.draws // self._sources.rows >= REPEAT))
         return samples, repeats
@@ -113,12 +113,9 @@ class Plan:
     def _padding_within_rows(self) -> float:
         sources, total = self._sources, 0.0
         padding = np.array([1 - source.dataset.rows.fullness for source in sources.sources])
-        for batches in self._windows():
-            total += float(padding[np.searchsorted(sources.starts, batches.draws % sources.rows, "right") - 1].sum())
+        for batches in windows_of(self._schedule):
+            total += float(padding[sources.numbers(batches.draws)].sum())
         return total / max(self.samples, 1)
-
-    def _windows(self) -> Iterator[Batches]:
-        return (gathered(map(self._schedule.__getitem__, indices)) for indices in self._schedule.windows())
 
     def _draws(self, step: int) -> list[tuple[int, Lap]]:
         if not -self.steps <= step < self.steps:
@@ -126,6 +123,11 @@ class Plan:
         draws = self._schedule[step % self.steps][1]
         laps = self._schedule.laps(draws)
         return [(draw, laps.get(draw, UNSHUFFLED)) for draw in draws.tolist()]
+
+
+def windows_of(schedule: Steps) -> Iterator[Batches]:
+    """The batches of one window after another, so that a large pass is never held whole."""
+    return (gathered(map(schedule.__getitem__, indices)) for indices in schedule.windows())
 
 
 def _text_of(document: dict[str, Any], decode: Callable[[list[int]], str]) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.reading.sources import Sources, grouped
 from tarred_datasets.errors import TarredError
 from tarred_datasets.plan.hashing import Ints
 from tarred_datasets.storage import threads
@@ -218,9 +218,9 @@ def prefetching(sources: Sources, windows: Iterable[Ints]) -> Iterator[Callable[
 
 def _visits(sources: Sources, draws: Ints, start: int) -> list[_Visit]:
     """In the order of their first draws. `start` is the place of these draws in the pass."""
-    shards, parts = sources.shard_numbers(draws), sources.by_shard(draws)
+    parts = grouped(sources.shard_numbers(draws))
     return sorted(
-        (_Visit(int(shards[part[0]]), draws[part], start + int(part[0]), start + int(part[-1])) for part in parts),
+        (_Visit(shard, draws[part], start + int(part[0]), start + int(part[-1])) for shard, part in parts),
         key=lambda visit: visit.first,
     )
 

@@ -1,14 +1,14 @@
 """The costs of a pass's sources as a course asks for them: some rows at a time, and summed up by shard."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from tarred_datasets.engine.costs import ShardCost
-from tarred_datasets.engine.reading.sources import Sources
+from tarred_datasets.engine.reading.sources import Sources, grouped
 from tarred_datasets.plan.course import sizes
 from tarred_datasets.plan.hashing import Floats, Ints
 from tarred_datasets.plan.histogram import Histogram
@@ -22,7 +22,6 @@ class SourceCosts:
     def __init__(self, sources: Sources, by_summaries: bool | None = None) -> None:
         self._sources = sources
         self.by_summaries = sources.rows >= sizes.LARGE if by_summaries is None else by_summaries
-        self._starts = np.array(sources.starts)
         self._by_shard: dict[tuple[str, int], ShardCost | None] = {}
         self._histograms: dict[tuple[str, int], Histogram] = {}
 
@@ -30,12 +29,12 @@ class SourceCosts:
         return SourceCosts, (self._sources, self.by_summaries)
 
     def costs_at(self, name: str, rows: Ints) -> Floats:
-        source = np.searchsorted(self._starts, rows, side="right") - 1
+        source = self._sources.numbers(rows)
         if name == SOURCE_NUMBER:
             return source.astype(np.float32)
         costs = np.empty(len(rows))
-        for number, places in _grouped(source):
-            costs[places] = self._of_source(name, number, rows[places] - self._starts[number])
+        for number, places in grouped(source):
+            costs[places] = self._of_source(name, number, rows[places] - self._sources.starts[number])
         return costs
 
     def histogram(self, name: str, source: int) -> Histogram:
@@ -82,13 +81,6 @@ class SourceCosts:
         if (by_shard := self._shard_cost(name, source)) is None:
             return self._sources.cost_of(name, source)[rows]
         costs, bounds = np.empty(len(rows)), self._sources.sources[source].dataset.rows.shard_bounds
-        for shard, places in _grouped(np.searchsorted(bounds, rows, side="right") - 1):
+        for shard, places in grouped(np.searchsorted(bounds, rows, side="right") - 1):
             costs[places] = by_shard.of_shard(shard)[rows[places] - bounds[shard]]
         return costs
-
-
-def _grouped(numbers: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct number, with the places that have it."""
-    order = np.argsort(numbers, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(numbers) else []:
-        yield int(numbers[places[0]]), places

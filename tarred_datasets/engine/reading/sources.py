@@ -98,6 +98,10 @@ class Sources:
         source, place = self.sources[number], place - self.starts[number]
         return number, source, place if source.chosen is None else source.chosen.item(place)
 
+    def numbers(self, draws: Ints) -> Ints:
+        """The number of each draw's source."""
+        return np.searchsorted(self.starts, draws % self.rows, side="right") - 1
+
     def by_source(self, draws: list[int]) -> Iterable[tuple[Source, list[int], list[int]]]:
         """Each source among the draws, with their places in the list and its dataset's rows."""
         if len(self.sources) == 1:
@@ -165,12 +169,6 @@ class Sources:
             first += len(bounds)
         return numbers
 
-    def by_shard(self, draws: Ints) -> list[Ints]:
-        """The places among the draws of each shard's own, in order."""
-        shards = self.shard_numbers(draws)
-        order = np.argsort(shards, kind="stable")
-        return np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(draws) else []
-
     def cost(self, name: str) -> Floats:
         if name == SOURCE_NUMBER:
             return np.repeat(np.arange(len(self.sources), dtype=np.float32), [source.size for source in self.sources])
@@ -205,3 +203,10 @@ class Sources:
             if most is not None and counts[skipped.source] > most:
                 raise skipped.as_error(f"That is more than max_errors={most} failed samples in this epoch.")
             logger.warning("Skipped %r: %s", skipped.file_id, skipped.reason)
+
+
+def grouped(numbers: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct number, with the places that have it."""
+    order = np.argsort(numbers, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(numbers) else []:
+        yield int(numbers[places[0]]), places

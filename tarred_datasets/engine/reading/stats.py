@@ -57,3 +57,21 @@ class Stopwatch:
         if self._since is not None:
             self.seconds += time.perf_counter() - self._since
             self._since = None
+
+
+class PassLog:
+    """What the batches of one pass of a Loader have reported."""
+
+    def __init__(self) -> None:
+        self.skipped: list[Skipped] = []
+        self.lost: list[int] = []  # Of the latest batch alone.
+        self.waiting = Stopwatch()
+        self._substituted = 0
+
+    def add(self, report: Report) -> None:
+        self.skipped += report.skipped
+        self.lost = report.lost
+        self._substituted += report.substituted
+
+    def stats(self, filtered: dict[str, int]) -> Stats:
+        return Stats(filtered, list(self.skipped), len(self.skipped), self._substituted, self.waiting.seconds)
