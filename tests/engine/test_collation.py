@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import LABELS, RATE, assert_same, corpus
+from helpers import LABELS, RATE, assert_same, corpus, peer
 from torch.utils.data import DataLoader
 
 import tarred_datasets as td
@@ -67,6 +67,17 @@ def test_what_cannot_be_collated_is_named(data):
         in_a_tuple(data, lambda n: dict.fromkeys("ab"[:n], 1))
     with pytest.raises(ValueError, match="The field 'x' must have the same number of axes"):
         in_a_dict(data, lambda n: np.zeros([1] * n))
+
+
+def test_the_class_of_a_feature_module_is_refused_at_once(data):
+    with pytest.raises(ValueError, match=r"got its class\. Make one, as in WhisperLogMel\(\)"):
+        td.Loader(data.dicts(), batch_size=2, features=td.WhisperLogMel)
+
+
+@pytest.mark.slow
+def test_a_feature_extractor_of_transformers_is_refused_at_once(data):
+    with pytest.raises(ValueError, match=r"is a WhisperFeatureExtractor of transformers.*td\.WhisperLogMel"):
+        td.Loader(data.dicts(), batch_size=2, features=peer("transformers").WhisperFeatureExtractor())
 
 
 def test_features_replace_the_audio_of_a_dict(data):

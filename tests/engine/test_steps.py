@@ -17,6 +17,12 @@ def dataset(request, monkeypatch):
     return made_up("a", 7, 43)
 
 
+def fails_in_row_five(sample, context):
+    if sample.row == 5:
+        raise td.DecodeError("It is bad.")
+    return sample
+
+
 def test_steps_give_full_batches_lap_after_lap():
     dataset = made_up("a", 7, 13)
     cluster = Cluster(dataset, 3, steps=50, batch_size=4, shuffle=True)
@@ -103,6 +109,15 @@ def test_a_copy_of_a_loader_goes_on_alone(dataset, duplicate):
     loader = td.Loader(dataset, batch_size=4, shuffle=True, steps=30)
     loader.skip(4)
     assert list(duplicate(loader)) == list(loader)
+
+
+def test_a_pass_that_was_left_behind_adds_nothing_to_the_stats_of_a_newer_one():
+    dataset = made_up("a", 1, 8, on_error="skip", transform=fails_in_row_five)
+    loader = td.Loader(dataset, batch_size=2)
+    older, newer = iter(loader), iter(loader)
+    next(older), next(newer)
+    assert len(list(older)) == 3 and loader.stats.num_skipped == 0
+    assert len(list(newer)) == 3 and loader.stats.num_skipped == 1
 
 
 def test_by_steps_the_size_of_an_epoch_makes_no_difference():

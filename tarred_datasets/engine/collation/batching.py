@@ -43,6 +43,13 @@ def checked_features(features: Any, rate: int | None) -> list[Callable[..., Any]
     for module in modules:
         if not callable(module):
             raise ValueError(f"features must be a module or a list of modules, got {module!r}")
+        if isinstance(module, type) and issubclass(module, torch.nn.Module):
+            raise ValueError(f"features must be a module, got its class. Make one, as in {module.__name__}().")
+        if type(module).__module__.startswith("transformers.") and not isinstance(module, torch.nn.Module):
+            raise ValueError(
+                f"features is a {type(module).__name__} of transformers, which takes no padded batch. Give a module "
+                "such as td.WhisperLogMel(), or call it in a collate_fn."
+            )
         if rate and getattr(module, "sample_rate", rate) != rate:
             raise ValueError(f"features must be built for the dataset's {rate} Hz, got {module.sample_rate} Hz")
     return modules
