@@ -199,3 +199,17 @@ def test_lines_that_name_their_tar_are_checked_in_that_tar(tmp_path):
     write_lines(tmp_path / "all.json", lines)
     assert verify(tmp_path / "*/audio_0.tar", tmp_path / "all.json") == set()
     assert verify(tmp_path / "a/audio_0.tar", tmp_path / "all.json") == {("missing_member", 2)}
+
+
+@pytest.mark.parametrize("name", ["verify", "inspect", "index", "bench", "plan"])
+@pytest.mark.parametrize("given", ["", "*.npy", "0.npy"])
+def test_loose_token_files_are_not_called_damaged_or_missing(tmp_path, name, given):
+    for number in range(2):
+        np.save(tmp_path / f"{number}.npy", np.arange(999))
+    done = command(name, tmp_path / given)
+    assert done.exit_code
+    assert "0.npy is a loose token file, not a tar. Look at such files with `tarred plan" in done.stderr
+
+
+def test_a_tar_that_is_named_like_a_token_file_is_a_tar(tmp_path):
+    assert verify(write_tar(tmp_path / "a.dat", {"a.wav": encode(noise(99))})) == set()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tarred_datasets.audio.decode import open_recording
-from tarred_datasets.catalogs.folders import Located, is_manifest, locate
+from tarred_datasets.catalogs.folders import Located, is_manifest
 from tarred_datasets.catalogs.members import Members
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.opening import find_speech, open_in_place
@@ -23,6 +23,7 @@ from tarred_datasets.formats.pickles import unpickle
 from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import OpenFiles
+from tarred_datasets.tools.in_place import locate_tars
 
 _BATCH_SIZE = 32
 _FIRST_CLIPS = 16
@@ -35,7 +36,7 @@ def plain_loader(
     storage = Storage(None, storage_options)
     in_place = open_in_place(data, manifest, storage, strict=False) is not None
     lists_clips = is_manifest(data) and not urls.base_name(data).startswith("metadata")  # They may be in no tar.
-    located = None if in_place or lists_clips else locate(data, manifest, storage)
+    located = None if in_place or lists_clips else locate_tars(data, manifest, storage)
     dataset: Dataset
     if located is None or located.metadata is None:
         if caps["batch_tokens"]:
