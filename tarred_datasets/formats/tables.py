@@ -61,7 +61,7 @@ def with_decimal_points(record: Record) -> Record:
 
 
 def _find_header(lines: list[str], wanted: set[str], endings: tuple[str, ...], file: File) -> tuple[int, str]:
-    for start, line in enumerate(lines[:_TITLE_ROWS]):
+    for start, line in enumerate(lines):
         counts = {delimiter: line.count(delimiter) for delimiter in "\t;|,"}
         delimiter = max(counts, key=counts.__getitem__) if any(counts.values()) else ","
         names = {name.strip().strip('"').strip().casefold() for name in line.split(delimiter)}

@@ -12,8 +12,9 @@ from helpers import command, corpus, encode, noise, read_lines, write_tar
 from servers import Http
 
 import tarred_datasets as td
-from tarred_datasets.formats.text_files import read_text, stream_lines
+from tarred_datasets.formats.text_files import read_text, stream_lines, universal_lines, utf8_blocks
 from tarred_datasets.storage.access import Storage
+from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Member
 
 COMPRESS = {
@@ -77,20 +78,33 @@ def test_lines_and_characters_may_cross_the_pieces_that_are_read(tmp_path, encod
     (tmp_path / "a.txt").write_bytes(data := end.join(lines).encode(encoding))
     assert streamed(data) == lines
     assert read_text(str(tmp_path / "a.txt")) == end.join(lines)
+    file = describe(str(tmp_path / "a.txt"))
+    assert "".join(universal_lines(file)) == "\n".join(lines)
+    assert b"".join(utf8_blocks(file, 1)) == end.join(lines).encode()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_that_were_joined_lose_their_marks_and_come_in_blocks(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes(("é" * 999 + "\n").encode(encoding) * 2000)
+    file = describe(str(tmp_path / "a.txt"))
+    assert set(universal_lines(file)) == {"é" * 999 + "\n"}
+    assert max(map(len, utf8_blocks(file, 1 << 20))) < 2 << 20
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (b"a\n" * 700_000 + b"caf\xe9\n", "line 700001 is not UTF-8"),
+        (b"abcdef\r\n" * 1024 + b"\xe9\r\n", "line 1025 is not UTF-8"),
         (b"\xef\xbb\xbfa\rb\rcaf\xe9\r", "line 3 is not UTF-8"),
         ("a\n上\nb".encode("utf-16")[:-1], "line 3 is not UTF-16-LE"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_bytes_that_are_not_text_are_named_with_their_line(tmp_path, data, message):
     (tmp_path / "a.txt").write_bytes(data)
-    for read in (lambda: streamed(data), lambda: read_text(str(tmp_path / "a.txt"))):
+    file = describe(str(tmp_path / "a.txt"))
+    for read in (lambda: streamed(data), lambda: read_text(file), lambda: list(universal_lines(file))):
         with pytest.raises(td.ManifestError, match=rf"a\.txt, {message}\. Save the file as UTF-8\.$"):
             read()
 

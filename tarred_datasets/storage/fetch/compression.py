@@ -50,7 +50,7 @@ def plain(pieces: Iterator[bytes], location: str, limited: bool = True) -> Itera
     if not (codec := codec_of(head)):
         yield from pieces
         return
-    source = _PiecesAsFile(pieces)
+    source = PiecesAsFile(pieces)
     size = 0
     try:
         for piece in _content(codec, io.BufferedReader(source, _PIECE)):
@@ -119,7 +119,9 @@ def _decompressor(codec: str) -> tuple[Any, type[Exception]]:
     return zstd.ZstdDecompressor(options={window: window.bounds()[1]}), zstd.ZstdError
 
 
-class _PiecesAsFile(io.RawIOBase):
+class PiecesAsFile(io.RawIOBase):
+    """A stream for a library that reads files. `taken` counts the bytes that it has read."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = filter(None, pieces)
         self._rest = memoryview(b"")
