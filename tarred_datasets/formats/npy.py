@@ -9,7 +9,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from tarred_datasets.errors import DecodeError, ShardError
-from tarred_datasets.formats.pickles import unpickle
+from tarred_datasets.formats.pickles import unpickle, warn_of_rest
 from tarred_datasets.storage.member import Member
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
@@ -25,6 +25,10 @@ class Header(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     fortran: bool
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
 
 
 def read_header(member: Member) -> Header:
@@ -53,16 +57,20 @@ def parse_header(data: bytes, member: Member) -> Header:
 def read_array(member: Member) -> NDArray[Any]:
     """A numeric `.npy` member as a writable array, in the machine's byte order."""
     data = member.borrow(0, member.size)
-    start, dtype, shape, fortran = parse_header(data[:_MOST_HEADER].tobytes(), member)
-    flat = data[start : start + math.prod(shape) * dtype.itemsize].view(dtype)
+    start, dtype, shape, fortran = header = parse_header(data[:_MOST_HEADER].tobytes(), member)
+    if header.end < member.size:
+        warn_of_rest(member, "array")
+    flat = data[start : header.end].view(dtype)
     return flat.reshape(shape, order="F" if fortran else "C").astype(dtype.newbyteorder("="), order="C")
 
 
 def describe_npy(member: Member) -> tuple[int, np.dtype[Any], int]:
     """Where the tokens start, their type, and their count."""
-    start, dtype, shape, _ = read_header(member)
+    start, dtype, shape, _ = header = read_header(member)
     if dtype.kind not in "iu" or math.prod(shape) != max(shape, default=-1):
         raise DecodeError(f"{member} holds {dtype} of shape {shape}, not a vector of token IDs. Check the shards.")
+    if header.end < member.size:
+        warn_of_rest(member, "array")
     return start, dtype, math.prod(shape)
 
 

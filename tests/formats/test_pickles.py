@@ -1,6 +1,8 @@
 import collections
+import io
 import os
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tarred_datasets as td
+from tarred_datasets.formats.npy import read_array, read_npy
 from tarred_datasets.formats.pickles import unpickle
 from tarred_datasets.storage.member import Member
 
@@ -100,3 +103,32 @@ def test_a_damaged_pickle_gives_data_or_our_error(protocol, at, byte, cut):
 def test_a_small_pickle_cannot_claim_much_memory(data):
     with pytest.raises(td.DecodeError, match="claims a length or memo index"):
         load(data)
+
+
+@pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_pickles_after_the_first_are_not_passed_over_in_silence(protocol, trust):
+    data = pickle.dumps(value := list(range(20_000)), protocol)
+    with warnings.catch_warnings(action="error"):
+        assert load(data + b"\r\n\0\0", trust=trust) == value
+    with pytest.warns(UserWarning, match=r"batch-7\.pkl, a member goes on after its first pickle"):
+        assert load(data * 2, trust=trust) == value
+
+
+@pytest.mark.parametrize("read", [read_array, read_npy])
+def test_arrays_after_the_first_are_not_passed_over_in_silence(read):
+    np.save(file := io.BytesIO(), np.arange(3))
+    with pytest.warns(UserWarning, match=r"a\.npy, a member goes on after its first array"):
+        assert read(Member.of_bytes(file.getvalue() * 2, "a.npy")).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("module", ["not_installed", "json"])
+def test_a_trusted_pickle_whose_class_is_missing_is_not_called_damaged(module):
+    with pytest.raises(td.DecodeError, match=rf"needs {module}\.Batch, which cannot be imported"):
+        load(f"c{module}\nBatch\n.".encode(), trust=True)
+
+
+def test_a_list_of_encodings_says_what_to_save(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(b"\x80\x02]ctokenizers\nEncoding\n)\x81C\x02{}ba.")
+    with pytest.raises(td.TarredError, match=r"Encoding of the tokenizers package\. Save each one's `ids`"):
+        td.TokenDataset(tmp_path / "a.pkl", 4)

@@ -3,9 +3,6 @@
 As everywhere, no name is imported. Each stands for a function here that gives a list, a dict or a numeric array.
 """
 
-import io
-import pickle
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,21 +28,8 @@ def unpickle_tokens(member: Member, trust: bool) -> Any:
     if b"joblib.numpy_pickle" in data[:HEAD]:
         raise DecodeError(names.refusal(member, "a file of joblib"))
     with pickles.reporting(member, "pickle"):
-        first, *others = _trusted_values(data) if trust else _values(data)
+        first, *others = pickles.values(data, trust, pickled_tensor_names(data) | _NAMES)
     return SeveralValues([first, *others]) if others else first
-
-
-def _values(data: bytes) -> Iterator[Any]:
-    allowed, at = pickled_tensor_names(data) | _NAMES, 0
-    while at < len(data):
-        value, at = pickles.read(data, at, allowed)
-        yield pickles.resolve(value)
-
-
-def _trusted_values(data: bytes) -> Iterator[Any]:
-    file = io.BytesIO(data)
-    while file.tell() < len(data):
-        yield pickle.load(file)
 
 
 def _array_of_bytes(_class: object, _typecode: object, machine_type: int, data: bytes) -> Postponed:

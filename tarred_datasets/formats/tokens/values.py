@@ -109,6 +109,8 @@ class _Gatherer:
         for field in self._fields:
             if field in record:
                 return field
+        if not record:  # An Encoding's state is not rebuilt, so it comes as an empty dict.
+            raise self._no_tokens("is an empty dict, or an Encoding of the tokenizers package. Save each one's `ids`.")
         keys = ", ".join(f"{key!r:.40}" for key in itertools.islice(record, 20) if isinstance(key, str))
         raise self._no_tokens(
             f"has no key {self._fields[0]!r}, only [{keys}]. Pass the key of the token IDs as field. Text is "
