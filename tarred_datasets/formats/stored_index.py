@@ -75,7 +75,7 @@ def load(shard: File, storage: Storage) -> StoredIndex | None:
 
 def has_unusable_checksums(shard: File, storage: Storage) -> bool:
     """Whether checksums lie beside a remote shard that cannot be compared with them, since its size is unknown."""
-    if shard.size >= 0 or not shard.location.startswith(("http://", "https://")):
+    if shard.size >= 0 or not urls.is_http(shard.location):
         return False
     with contextlib.suppress(ShardError):
         return (index := _load(shard, storage)) is not None and bool(index.checksums)

@@ -49,14 +49,14 @@ class Storage:
         return self._http if urls.is_http(url) else self.store
 
     def locations(self, paths: Paths, kind: Kind) -> list[str]:
-        """Expand `paths`. Local ones exist; a URL may still be a folder, or nothing."""
+        """Expand `paths`. A path may still be a broken link, and a URL a folder or nothing."""
         return expand(paths, kind, self._list)
 
     def find(self, paths: Paths, kind: Kind) -> list[File]:
         """Expand `paths`, and note the present size and version of each file."""
         locations = self.locations(paths, kind)
         if all(map(urls.is_local, locations)):
-            return list(map(describe, locations))
+            return [_local_file(location, kind) for location in locations]
         return [file for files in in_threads(partial(self._files_at, kind), locations, _REQUESTS) for file in files]
 
     def describe(self, location: str) -> File:
@@ -93,7 +93,8 @@ class Storage:
 
     def exists(self, location: str) -> bool:
         if urls.is_local(location):
-            return os.path.isfile(location)
+            # A broken link counts, so that it is reported and what it stood for is not left out in silence.
+            return os.path.lexists(location) and not os.path.isdir(location)
         try:
             self.client(location).describe(location)
         except (Refused, IsADirectoryError):
@@ -116,6 +117,8 @@ class Storage:
         return self.store.list(pattern)
 
     def _files_at(self, kind: Kind, location: str) -> list[File]:
+        if urls.is_local(location):
+            return [_local_file(location, kind)]
         try:
             try:
                 return [self.describe(location)]
@@ -124,3 +127,7 @@ class Storage:
                 return in_threads(self.describe, names, _REQUESTS)
         except ShardError as error:
             raise kind.error(str(error)) from None
+
+
+def _local_file(path: str, kind: Kind) -> File:
+    return describe(path, kind.error, or_folder=kind.takes_any_name)

@@ -21,6 +21,7 @@ import pyarrow as pa
 from zlib_ng import zlib_ng as zlib
 
 from tarred_datasets import arguments
+from tarred_datasets.errors import ConfigError
 from tarred_datasets.storage.blocks import BlockFile, BlockWriter, Write
 from tarred_datasets.storage.fetch import locks
 from tarred_datasets.storage.fetch.entries import room_taken
@@ -133,14 +134,15 @@ class Cache:
     def text(self, key: object, pack: Callable[[Path], object]) -> Path:
         """The folder of packed text for `key`, which one process has `pack` write while the others wait."""
         folder = self.folder / "text" / self.name(key)
-        if not (folder / "metadata.json").exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with _building(folder) as partial:
-                if not (folder / "metadata.json").exists():
-                    shutil.rmtree(partial, ignore_errors=True)
-                    pack(partial)
-                    _put_in_place(partial, folder)
-        self._hold(folder)
+        try:
+            if not (folder / "metadata.json").exists():
+                _pack_once(folder, pack)
+            self._hold(folder)
+        except OSError as error:
+            raise ConfigError(
+                f"Text cannot be packed into the cache in {self.folder} ({error}). Point cache_dir or "
+                "TARRED_CACHE_DIR at a writable folder."
+            ) from error
         return folder
 
     def _hold(self, folder: Path) -> None:
@@ -191,6 +193,15 @@ def _building(path: Path) -> Iterator[Path]:
                 if mine:
                     yield path.with_suffix(f".{number}.partial")
                     return
+
+
+def _pack_once(folder: Path, pack: Callable[[Path], object]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _building(folder) as partial:
+        if not (folder / "metadata.json").exists():
+            shutil.rmtree(partial, ignore_errors=True)
+            pack(partial)
+            _put_in_place(partial, folder)
 
 
 def _put_in_place(partial: Path, folder: Path) -> None:

@@ -14,26 +14,11 @@ STRIDE = 1 << 13
 Marks: TypeAlias = "array[int]"
 Identity: TypeAlias = tuple[File, int, int | None]  # A member's file, start and stored CRC-32.
 
-_MOST_BYTES = 64 << 20  # The marks of over 100 GB of fetched members.
-_BYTES_PER_MEMBER = 300
 _FAILED_FOR = 60.0  # Seconds.
 
 
 class ChecksumMismatch(ShardError):
     """A member's bytes do not have the CRC-32 that is stored for them."""
-
-
-class Passed(dict[Identity, Marks]):
-    """The members that were sound, each with its marks if it was fetched. All are forgotten when it is full."""
-
-    _bytes = 0
-
-    def remember(self, member: Identity, marks: Marks) -> None:
-        if self._bytes > _MOST_BYTES:
-            self.clear()
-            self._bytes = 0
-        self._bytes += _BYTES_PER_MEMBER + len(marks) * marks.itemsize
-        self[member] = marks
 
 
 class Failed:

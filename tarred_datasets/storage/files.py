@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import resource
+import stat
 import time
 import warnings
 import weakref
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tarred_datasets.errors import ConfigError, ShardChanged, ShardError
+from tarred_datasets.errors import ConfigError, ShardChanged, ShardError, TarredError
 from tarred_datasets.storage.fetch.entries import Entry
 from tarred_datasets.storage.fetch.origins import Origin, Remote
 from tarred_datasets.storage.fetch.retries import changed
@@ -47,9 +48,34 @@ class File(NamedTuple):
         return self.origin.url if isinstance(self.origin, Remote) else self.location
 
 
-def describe(path: str) -> File:
-    status = os.stat(path)
-    return File(path, status.st_size, status.st_mtime_ns)
+class _Unopenable(ShardError, OSError):
+    """For callers that put the `strerror` of an `OSError` into a message of their own."""
+
+
+def describe(path: str, error: type[TarredError] = _Unopenable, or_folder: bool = False) -> File:
+    """A local file as it is now. Raise `error` for anything else, since a pipe or a device would pass for empty."""
+    try:
+        status = os.stat(path)
+    except ValueError:
+        why, remedy = "it holds a character that no path can", "Check the path."
+    except OSError as fault:
+        why, remedy = fault.strerror or "", "Check the path."
+        if fault.errno == errno.ENOENT and os.path.islink(path):
+            why, remedy = (
+                f"it is a link to {os.readlink(path)!r}, which is not there",
+                "Restore that, or remove the link.",
+            )
+    else:
+        if stat.S_ISREG(status.st_mode) or (or_folder and stat.S_ISDIR(status.st_mode)):
+            return File(path, status.st_size, status.st_mtime_ns)
+        if stat.S_ISDIR(status.st_mode):
+            why, remedy = "it is a folder", "Name the files in it, or move it away."
+        else:
+            why, remedy = "it is a pipe or a device", "Save its bytes to a file, and name that."
+    failure = error(f"{path!r} cannot be opened: {why}. {remedy}")
+    if isinstance(failure, OSError):
+        failure.strerror = why
+    raise failure
 
 
 def stream(file: File, start: int = 0, stop: int = -1) -> Generator[bytes, None, None]:
@@ -298,12 +324,7 @@ class OpenFiles:
 def _opened(file: File, origin: Origin, start: int, stop: int, ahead: int) -> Entry | Uncached:
     """The entry with a range in it; or, if the cache cannot be written, an empty stand-in."""
     try:
-        try:
-            entry = _filled(origin.open(), origin, start, stop, ahead)
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-            entry = _filled(origin.open(), origin, start, stop, ahead)
+        entry = origin.open_with(start, stop, ahead)
     except OSError as error:
         trouble = f"The cache in {origin.space.folder} cannot be written ({error.strerror})"
         if not isinstance(origin, Remote):
@@ -315,16 +336,6 @@ def _opened(file: File, origin: Origin, start: int, stop: int, ahead: int) -> En
     if file.size >= 0 and (entry.size != file.size or (file.version and entry.digest != file.version)):
         entry.close()
         raise changed(file.location)
-    return entry
-
-
-def _filled(entry: Entry, origin: Origin, start: int, stop: int, ahead: int) -> Entry:
-    try:
-        if not entry.has(start, stop):
-            origin.fill(entry, start, ahead)
-    except BaseException:
-        entry.close()
-        raise
     return entry
 
 

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
-from tarred_datasets.errors import DecodeError, ShardError, TarredError
-from tarred_datasets.storage.checksums import STRIDE, ChecksumMismatch, Failed, Marks, Passed
+from tarred_datasets.errors import DecodeError, TarredError
+from tarred_datasets.storage.checksums import STRIDE, ChecksumMismatch, Failed, Identity, Marks
 from tarred_datasets.storage.fetch.origins import Remote
 from tarred_datasets.storage.files import File, OpenFiles, describe
+from tarred_datasets.storage.forgetful import Forgetful
 from tarred_datasets.storage.patterns import PathLike
 from tarred_datasets.storage.seekable import SeekableView
 
@@ -20,6 +21,7 @@ MOST_READ = 2 << 30
 MARGIN = 1 << 16  # So much is read along with a range, if that makes it the whole member.
 
 _PIECE = 1 << 20
+_BYTES_PER_PASSED = 300  # What remembering a member takes, besides its marks.
 _ALIGNED = 512  # A range that starts within so many bytes is read from the member's start, which is faster.
 
 Extent: TypeAlias = tuple[int | bytes, int, int, int, int, int]
@@ -27,7 +29,8 @@ Extent: TypeAlias = tuple[int | bytes, int, int, int, int, int]
 
 _Bytes = TypeVar("_Bytes", bytes, NDArray[np.uint8])
 
-_passed = Passed()
+# The members that were sound, each with its marks if it was fetched. It holds those of over 100 GB.
+_passed = Forgetful[Identity, Marks](64 << 20)
 _failed = Failed()
 
 
@@ -80,11 +83,7 @@ class Member:
     @classmethod
     def of_file(cls, path: PathLike, files: OpenFiles) -> "Member":
         """A whole loose file."""
-        try:
-            file = describe(os.fspath(path))
-        except OSError as error:
-            raise ShardError(f"{os.fspath(path)!r} cannot be opened: {error.strerror}. Check the path.") from None
-        return cls.whole(file, files)
+        return cls.whole(describe(os.fspath(path)), files)
 
     @classmethod
     def whole(cls, file: File, files: OpenFiles) -> "Member":
@@ -220,7 +219,7 @@ class Member:
             _failed.remember(self.files, identity)
             raise
         kept = marks if self.is_fetched else array("I")
-        _passed.remember(identity, kept)
+        _passed.remember(identity, kept, _BYTES_PER_PASSED + len(kept) * kept.itemsize)
         return kept
 
     def _verified_marks(self, crc: int, stride: int) -> Marks:

@@ -43,6 +43,11 @@ class Kind:
     error: type[TarredError]
     keeps_copies: bool = False  # The caller chooses among compressed copies of one file.
 
+    @property
+    def takes_any_name(self) -> bool:
+        """The caller then sorts out all that a folder holds, its subfolders too."""
+        return "" in self.suffixes
+
 
 COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4")
 
@@ -58,9 +63,9 @@ MANIFESTS = Kind("manifest", with_compressed(".json", ".jsonl"), ManifestError)
 
 
 def expand(paths: Paths, kind: Kind, remote_glob: Callable[[str], list[str]] | None = None) -> list[str]:
-    """Return the absolute paths, URLs and commands that `paths` names, in order. Every path exists."""
+    """Return the absolute paths, URLs and commands that `paths` names, in order. A path may be a broken link."""
     if isinstance(paths, Exact):
-        if not (urls.is_url(paths) or os.path.isfile(paths)):
+        if not (urls.is_url(paths) or os.path.lexists(paths)):
             raise kind.error(f"The {kind.noun} {str(paths)!r} does not exist. Restore it, or name the files yourself.")
         return [str(paths) if urls.is_url(paths) else os.path.abspath(paths)]
     if isinstance(paths, str | os.PathLike):
@@ -183,6 +188,8 @@ def _existing(folder: str, pattern: str, given: str, kind: Kind) -> list[str]:
         if len(missing) == _MOST_MISSING:
             break
         found.extend(path for match in matches for path in _literal(match, kind))
+    if missing:  # A folder that may not be read looks empty.
+        _entries(_existing_folder(missing[0])[0] or ".", kind).close()
     if missing and names == [given]:
         raise kind.error(f"No {kind.noun} matches {given!r} (from {os.getcwd()!r}). Check the path.")
     if missing:
@@ -228,7 +235,15 @@ def _glob(name: str) -> list[str]:
 def _literal(path: str, kind: Kind) -> list[str]:
     if not os.path.isdir(path):
         return [path]
-    return in_folder(path, (os.path.join(path, name) for name in os.listdir(path)), kind)
+    with _entries(path, kind) as entries:
+        return in_folder(path, (entry.path for entry in entries), kind)
+
+
+def _entries(folder: str, kind: Kind) -> "os._ScandirIterator[str]":
+    try:
+        return os.scandir(folder)
+    except OSError as error:
+        raise kind.error(f"The folder {folder!r} cannot be listed: {error.strerror}. Check its permissions.") from None
 
 
 def _existing_folder(text: str) -> tuple[str, str]:

@@ -42,7 +42,7 @@ class Board:
     def holds(self, stamp: str) -> bool:
         try:
             return _stamp(describe(str(self.path(stamp)))) == stamp
-        except FileNotFoundError:
+        except ShardError:
             return False
 
     def read(self, name: str) -> dict[str, Any]:
@@ -50,6 +50,10 @@ class Board:
             content = dict(json.loads((self.home / f"{name}.json").read_bytes()))
         except FileNotFoundError:
             return {}
+        except OSError as error:
+            raise ShardError(
+                f"{self.home / name}.json cannot be read: {error.strerror}. Check the folder and state_dir."
+            ) from None
         except (ValueError, TypeError):
             content = {}
         if content.pop("format", None) != FORMAT_VERSION:
@@ -132,7 +136,7 @@ def _look(folder: Path, is_finished: Callable[[File], bool], verdicts: dict[File
     """Bring `verdicts` up to date: whether each shard is finished, oldest first."""
     files = []
     for path in folder.glob("[!.]*"):
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(ShardError):  # It has just been moved.
             files += [describe(str(path))] if path.name.lower().endswith(TAR_SUFFIXES) else []
     files.sort(key=lambda file: (file.version, natural_key(file.location)))
     known = {file: verdicts[file] if file in verdicts else is_finished(file) for file in files}

@@ -1,7 +1,6 @@
 """Files that appear only when they are complete, on a disk or in an object store."""
 
 import contextlib
-import glob
 import os
 import re
 import secrets
@@ -17,13 +16,28 @@ from tarred_datasets.storage.fetch.retries import Absent
 from tarred_datasets.storage.patterns import PathLike
 
 _ATOMIC_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
-_PARTIAL = re.compile(r"\..+\.[0-9a-f]{8}\.partial")
+_NAME_IN_PARTIAL = 200  # So many characters of a name are kept in that of its partial file.
+_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]{8}\.partial")
+
+
+@contextlib.contextmanager
+def writing_to(path: PathLike) -> Iterator[None]:
+    """Around work on a local file or folder: what the system refuses becomes a `ShardError` that names it."""
+    try:
+        yield
+    except OSError as error:
+        is_blocked = isinstance(error, FileExistsError | NotADirectoryError)
+        remedy = (
+            "Move the file or link that is in a folder's place." if is_blocked else "Check the space and permissions."
+        )
+        raise ShardError(f"{path} cannot be written: {error.strerror}. {remedy}") from error
 
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}.partial")  # Others may write the same file.
-    try:
+    # Others may write the same file.
+    partial = path.with_name(f".{path.name[:_NAME_IN_PARTIAL]}.{secrets.token_hex(4)}.partial")
+    with writing_to(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with open(partial, "wb") as file:
@@ -31,12 +45,6 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> ShardError:
-    return ShardError(f"{path} cannot be written: {error.strerror}. Check the space and permissions.")
 
 
 class Folder:
@@ -59,7 +67,8 @@ class Folder:
     def matches(self, pattern: str) -> list[str]:
         """The base names of the files that a glob matches."""
         if self.is_local:
-            return [path.name for path in Path(self.location).glob(pattern) if not path.is_dir()]
+            with writing_to(self.location):
+                return [path.name for path in Path(self.location).glob(pattern) if not path.is_dir()]
         with contextlib.suppress(Absent):
             return list(map(urls.base_name, self.storage.store.list(self / pattern)))
         return []
@@ -80,11 +89,9 @@ class Folder:
         if not self.is_local:
             self.write(name, b"")
             return
-        try:
+        with writing_to(self.location):
             Path(self.location).mkdir(parents=True, exist_ok=True)
             Path(self / name).touch()
-        except OSError as error:
-            raise _unwritable(Path(self.location), error) from error
 
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
@@ -103,17 +110,19 @@ class Folder:
             ) from None
 
     def remove(self, name: str) -> None:
-        with contextlib.suppress(Absent, FileNotFoundError):
-            if self.is_local:
-                os.unlink(self / name)
-            else:
-                self.storage.store.call(self / name, lambda system, path: system.rm_file(path))
-
-    def remove_partials(self, name: str) -> None:
-        """Remove what killed writers have left of a file."""
         if self.is_local:
-            for path in glob.glob(f"{glob.escape(self / ('.' + name))}.*.partial"):
-                Path(path).unlink(missing_ok=True)
+            with writing_to(self / name):
+                Path(self / name).unlink(missing_ok=True)
+            return
+        with contextlib.suppress(Absent):
+            self.storage.store.call(self / name, lambda system, path: system.rm_file(path))
+
+    def remove_partials(self, *names: str) -> None:
+        """Remove what killed writers have left of these files."""
+        wanted = {name[:_NAME_IN_PARTIAL] for name in names}
+        for name in self.matches(".*.partial") if self.is_local else ():
+            if (match := _PARTIAL.fullmatch(name)) and match[1] in wanted:
+                self.remove(name)
 
     def remove_all_partials(self, *subfolders: str) -> None:
         """Remove what killed writers have left of any file, here and in the subfolders. Nobody may be writing."""

@@ -15,11 +15,11 @@ import functools
 import os
 import struct
 import time
-import zlib
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from zlib_ng import zlib_ng as zlib
 
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.storage.fetch import disks, locks

@@ -24,6 +24,7 @@ from tarred_datasets.storage.fetch.retries import (
     absent,
     changed,
     forbidden,
+    is_transient,
     wait_asked,
 )
 from tarred_datasets.storage.urls import is_http, shown
@@ -34,7 +35,6 @@ _MOST_DRAINED = 64 << 10
 _MOST_HOPS = 10
 _MOST_REMEMBERED = 1 << 16
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
-_TRY_AGAIN = (408, 425, 429)
 
 
 class _Hop(NamedTuple):
@@ -187,7 +187,7 @@ def _hang_up(response: BaseHTTPResponse) -> None:
 
 def _failure(url: str, response: BaseHTTPResponse) -> Exception:
     status = response.status
-    if status >= 500 or status in _TRY_AGAIN:
+    if is_transient(status):
         return Transient(f"the server answers {status}", wait_asked(status, response.headers))
     if status == 404:
         return absent(url)

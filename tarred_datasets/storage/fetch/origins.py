@@ -39,6 +39,15 @@ class Origin(ABC):
     def open(self) -> Entry:
         return self.space.open(self.key, self.entry_size)
 
+    def open_with(self, start: int, stop: int, ahead: int) -> Entry:
+        """The entry, with a range in it. If that has to be fetched, the bytes up to `ahead` come along."""
+        try:
+            return self._open_with(start, stop, ahead)
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # Another machine has removed the entry from a cache on NFS.
+                raise
+        return self._open_with(start, stop, ahead)
+
     def fill(self, entry: Entry, start: int, stop: int) -> None:
         """See that the entry has a range. An `OSError` means that the cache cannot be written."""
         try:
@@ -48,6 +57,16 @@ class Origin(ABC):
                 raise
             self.space.evict(0)
             self._fill(entry, start, stop)
+
+    def _open_with(self, start: int, stop: int, ahead: int) -> Entry:
+        entry = self.open()
+        try:
+            if not entry.has(start, stop):
+                self.fill(entry, start, ahead)
+        except BaseException:
+            entry.close()
+            raise
+        return entry
 
     @abstractmethod
     def _fill(self, entry: Entry, start: int, stop: int) -> None: ...

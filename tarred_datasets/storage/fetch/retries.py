@@ -39,9 +39,14 @@ class TooSlow(Transient):
     """A try that timed out. The few bytes that it may have brought do not count as progress."""
 
 
+def is_transient(status: int) -> bool:
+    """Whether an HTTP status says that another try may succeed."""
+    return status >= 500 or status in (408, 425, 429)
+
+
 def wait_asked(status: int, headers: Mapping[str, str]) -> float:
     """The seconds in `Retry-After`, or in the `RateLimit` that the Hugging Face Hub sends in its place."""
-    if status < 500 and status not in (408, 425, 429):
+    if not is_transient(status):
         return 0
     with contextlib.suppress(urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return min(urllib3.Retry().parse_retry_after(headers.get("Retry-After", "")), _LONGEST_ASKED_WAIT)
