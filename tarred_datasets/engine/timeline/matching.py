@@ -39,8 +39,10 @@ def matched(makeup: Makeup, state: State, places: Places) -> Matches:
 def _stored_names(makeup: Makeup, own: list[Record], places: Places) -> dict[int, str]:
     """A source is known by its name and its rows, else by its rows, and else by its name if the user gave it one."""
     free, names = dict(places.records), dict[int, str]()
-    has_names = makeup.mix is not None and makeup.mix._is_named
-    for by_name, by_rows in [(True, True), (False, True), (True, False)][: 3 if has_names else 2]:
+    ways = [(True, True), (False, True)]
+    if makeup.mix is not None and makeup.mix._is_named:
+        ways.append((True, False))
+    for by_name, by_rows in ways:
         for number, (given, record) in enumerate(zip(makeup.names, own, strict=True)):
             candidates = free.keys() & {given} if by_name else free
             fitting = (name for name in candidates if not by_rows or free[name].rows == record.rows)

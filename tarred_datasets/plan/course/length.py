@@ -82,7 +82,7 @@ def _most_above_mean(
     if not is_even:
         uneven = place.next(place.unused_before(place.frontier) + min(count, size))
         stretch = SourceStretch(corpus, start.seed, uneven, gauge)
-        own = _steepest(np.diff(stretch.count_before), stretch.block_weights(scale), mean, count, any_length)
+        own = _steepest(np.diff(stretch.count_before), stretch.part_weights(scale), mean, count, any_length)
         most = own + most if any_length else max(own + 4 * scale.excess, most)
     return min(most, count * (FULL_BATCH / scale.limits[0] + 1 - mean))
 
@@ -95,7 +95,7 @@ def _pairs_of_laps(corpus: Corpus, scale: Scale, seed: int | None) -> Iterator[t
 
 
 def _steepest(rows: Ints, weights: Ints, mean: float, count: int, any_length: bool) -> float:
-    """How much more than the mean `count` rows in a row can weigh, if each block's rows weigh alike."""
+    """How much more than the mean `count` rows in a row can weigh, if each shard's rows weigh alike."""
     spots = np.concatenate([[0], np.cumsum(rows)])
     above = np.concatenate([[0], np.cumsum(weights)]) - spots * mean
     if any_length:  # Any two laps start level, so a stretch can rise from the lowest point of one to the highest.

@@ -39,7 +39,7 @@ class SharedLeg:
         self._corpora = corpora
         self._orders = [self._shard_order(stretch) for stretch in stretches.values()]
         parts = [own.draws(0, own.count)[order] for own, order in zip(stretches.values(), self._orders, strict=True)]
-        shards = sum(len(np.unique(own.corpus.shard_of(own.blocks.starts))) for own in stretches.values())
+        shards = sum(len(np.unique(own.corpus.shard_of(own.shard_parts.starts))) for own in stretches.values())
         if leftovers is not None:
             parts.append(leftovers.take(0, leftovers.measure))
             shards += corpora.count_shards(parts[-1])
@@ -100,10 +100,10 @@ class SharedLeg:
         """The stretch's draws by their numbers, with the shards of each lap shuffled once more."""
         if not self.leg.setup.shuffle:
             return np.arange(stretch.count)
-        corpus, blocks, before = stretch.corpus, stretch.blocks, stretch.count_before
+        corpus, parts, before = stretch.corpus, stretch.shard_parts, stretch.count_before
         subseed = derive(self._subseed, Use.SHARDS, stretch.count)
-        turn = hashes(subseed, len(corpus.shards.bounds))[corpus.shard_of(blocks.starts)]
-        order = np.lexsort((turn, blocks.occurrences))
+        turn = hashes(subseed, len(corpus.shards.bounds))[corpus.shard_of(parts.starts)]
+        order = np.lexsort((turn, parts.occurrences))
         return spelled(np.stack([before[order], before[order + 1]], 1).ravel())
 
     @cached_property

@@ -49,60 +49,59 @@ class SourceStretch:
 
     def draws(self, start: int, stop: int) -> Ints:
         """The draws from number `start` to before number `stop`."""
-        before, blocks = self.count_before, self.blocks
+        before, parts = self.count_before, self.shard_parts
         first, end = int(before.searchsorted(start, "right")) - 1, int(before.searchsorted(stop))
-        skipped = before[first:end] - blocks.starts[first:end]
+        skipped = before[first:end] - parts.starts[first:end]
         starts = np.maximum(before[first:end], start) - skipped
         stops = np.minimum(before[first + 1 : end + 1], stop) - skipped
-        occurrences = np.repeat(blocks.occurrences[first:end] % REPEAT, stops - starts)
+        occurrences = np.repeat(parts.occurrences[first:end] % REPEAT, stops - starts)
         return self.corpus.rows_in(starts, stops) + occurrences * self._gauge.corpora.rows
 
     def draws_before(self, measure: int) -> int:
         if self._gauge.setup.by_count:
             return measure
-        block = int(self._weight_before.searchsorted(measure, "right")) - 1
-        start, inside = int(self.count_before[block]), measure - int(self._weight_before[block])
+        part = int(self._weight_before.searchsorted(measure, "right")) - 1
+        start, inside = int(self.count_before[part]), measure - int(self._weight_before[part])
         if not inside:
             return start
-        weights = self._gauge.weights(self.draws(start, int(self.count_before[block + 1])))
-        return start + begun_before(weights, inside, int(self._weight_before[block + 1] - self._weight_before[block]))
+        weights = self._gauge.weights(self.draws(start, int(self.count_before[part + 1])))
+        return start + begun_before(weights, inside, int(self._weight_before[part + 1] - self._weight_before[part]))
 
     @cached_property
-    def blocks(self) -> ShardParts:
-        """Whole shards, and parts of shards where the spots begin or end within them."""
+    def shard_parts(self) -> ShardParts:
+        """Whole shards, and less than whole ones where the spots begin or end within them."""
         size, edges = self.corpus.lap_size, self.edges
         first_lap = int(edges[0]) // size
         laps = self.corpus.laps(self._seed, first_lap, ceil_div(int(edges[-1]), size))
-        spot_of_block = first_lap * size + np.cumsum(laps.stops - laps.starts) - (laps.stops - laps.starts)
-        cuts = distinct(
-            np.concatenate([edges, spot_of_block[(spot_of_block > edges[0]) & (spot_of_block < edges[-1])]])
-        )
+        spot_of_shard = first_lap * size + np.cumsum(laps.stops - laps.starts) - (laps.stops - laps.starts)
+        is_inside = (spot_of_shard > edges[0]) & (spot_of_shard < edges[-1])
+        cuts = distinct(np.concatenate([edges, spot_of_shard[is_inside]]))
         is_ours = edges.searchsorted(cuts[:-1], "right") % 2 == 1
         spots, counts = cuts[:-1][is_ours], np.diff(cuts)[is_ours]
-        block = spot_of_block.searchsorted(spots, "right") - 1
-        starts = laps.starts[block] + spots - spot_of_block[block]
-        return ShardParts(starts, starts + counts, laps.occurrences[block])
+        turn = spot_of_shard.searchsorted(spots, "right") - 1
+        starts = laps.starts[turn] + spots - spot_of_shard[turn]
+        return ShardParts(starts, starts + counts, laps.occurrences[turn])
 
     @cached_property
     def count_before(self) -> Ints:
-        """The draws before each block, and then all."""
-        return np.concatenate([[0], np.cumsum(self.blocks.stops - self.blocks.starts)])
+        """The draws before each of the `shard_parts`, and then all."""
+        return np.concatenate([[0], np.cumsum(self.shard_parts.stops - self.shard_parts.starts)])
 
-    def block_weights(self, scale: Scale) -> Ints:
-        """A whole shard weighs what the scale says. The rows of a part are read, and weighed one by one."""
-        corpus, (starts, stops, _) = self.corpus, self.blocks
+    def part_weights(self, scale: Scale) -> Ints:
+        """A whole shard weighs what the scale says. The rows of any other part are read, and weighed one by one."""
+        corpus, (starts, stops, _) = self.corpus, self.shard_parts
         shard = corpus.shard_of(starts)
         weights = scale.weights[shard]
-        parts = np.flatnonzero(stops - starts < corpus.shards.bounds[shard + 1] - corpus.shards.bounds[shard])
-        if len(parts):
-            counts = stops[parts] - starts[parts]
-            row_weights = self._gauge.weights(corpus.rows_in(starts[parts], stops[parts]))
-            weights[parts] = np.add.reduceat(row_weights, np.cumsum(counts) - counts)
+        partial = np.flatnonzero(stops - starts < corpus.shards.bounds[shard + 1] - corpus.shards.bounds[shard])
+        if len(partial):
+            counts = stops[partial] - starts[partial]
+            row_weights = self._gauge.weights(corpus.rows_in(starts[partial], stops[partial]))
+            weights[partial] = np.add.reduceat(row_weights, np.cumsum(counts) - counts)
         return weights
 
     @cached_property
     def _weight_before(self) -> Ints:
-        return np.concatenate([[0], np.cumsum(self.block_weights(self._gauge.scale(self.corpus)))])
+        return np.concatenate([[0], np.cumsum(self.part_weights(self._gauge.scale(self.corpus)))])
 
 
 class LappedStretch(SourceStretch):
