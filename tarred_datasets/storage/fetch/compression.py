@@ -71,7 +71,8 @@ def plain(pieces: Iterator[bytes], location: str, limited: bool = True) -> Itera
 def _content(codec: str, file: io.BufferedReader) -> Iterator[bytes]:
     """The content of every frame. Zeros may follow a frame: bsdtar fills up the last block that it writes to a pipe.
 
-    As in Python's `bz2` and `lzma`, other bytes after a bzip2 or xz frame end the content.
+    As in Python's `bz2` and `lzma`, other bytes after a bzip2 or xz frame end the content. Their `open` does not serve,
+    since it also ends in silence at a later frame that is damaged. All but bzip2's refuse the zeros, too.
     """
     if codec == "gzip":
         with gzip.open(file) as stream:
