@@ -276,6 +276,8 @@ def _checked(table: Any, method: str, shard_name: str) -> pa.Table:
         raise ConfigError(f"{method} must return a pyarrow.Table, but gave a {type(table).__name__} for {shard_name}.")
     if not len(table):
         return pa.table({FILE_ID: pa.array([], pa.large_string())})
+    if twice := [name for name, count in Counter(table.column_names).items() if count > 1]:
+        raise ConfigError(f"{method} gave {shard_name} several columns named {twice[0]!r}. Rename or drop the others.")
     table = pa.table([columns.as_type(column, _widened(column.type)) for column in table.columns], table.column_names)
     if FILE_ID not in table.column_names or table[FILE_ID].type != pa.large_string() or table[FILE_ID].null_count:
         raise ConfigError(f"{method} gave {shard_name} a row without text under {FILE_ID!r}. Name every row there.")

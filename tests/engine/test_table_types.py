@@ -77,3 +77,12 @@ def test_values_that_no_one_type_holds_are_refused_as_a_column_and_stay_in_the_l
 def test_an_unknown_column_gets_a_suggestion():
     with pytest.raises(KeyError, match=r"No line has 'token'\. Did you mean 'tokens'"):
         Values(DAYS).rows.column("token")
+
+
+def test_two_columns_of_one_name_are_refused():
+    class Twice(WithColumn):
+        def table(self, shard):
+            return super().table(shard).append_column("x", DAYS)
+
+    with pytest.raises(td.ConfigError, match=r"Twice\.table gave shard 0 of Twice several columns named 'x'"):
+        td.AudioDataset(Twice([DAYS]), sample_rate=16000)
