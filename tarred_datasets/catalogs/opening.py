@@ -1,7 +1,7 @@
 """From a dataset's arguments to the catalog of its data."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tarred_datasets.catalogs.any_speech import AsSpeech
 from tarred_datasets.catalogs.folders import Located, is_manifest, locate
@@ -61,6 +61,7 @@ def open_speech(
     parse_func: ParseFunc | None = None,
 ) -> ListedCatalog:
     """Just what is named: without tars the clips are loose, and without a manifest they need a key of `needed`."""
+    tars = _as_list(tars)
     is_users_own = parse_func is not None and manifests is not None and not isinstance(tars, Catalog)
     if not is_users_own and (catalog := open_in_place(tars, manifests, storage, strict)) is not None:
         return catalog
@@ -101,6 +102,7 @@ def find_rows(data: Data, manifest: Paths | None, storage: Storage, strict: bool
 
 def _find(data: Data, manifest: Paths | None, storage: Storage, strict: bool) -> ListedCatalog | Located:
     """The catalog, or else the tars for which there is no manifest."""
+    data = _as_list(data)
     if data is None or isinstance(data, Catalog) or manifest is not None:
         return open_speech(data, manifest, storage, strict)
     if (catalog := open_in_place(data, None, storage, strict)) is not None:
@@ -137,6 +139,13 @@ def _from_manifest(path: Paths, storage: Storage, strict: bool) -> ListedCatalog
             raise
         return LooseFiles(manifest)
     return ManifestTars(manifest, shards, storage, strict)
+
+
+def _as_list(data: Data) -> Data:
+    """Each format looks at the paths in turn, which it could not do with an iterator such as `Path.glob` gives."""
+    if isinstance(data, str | bytes | tuple | Mapping | Catalog) or not isinstance(data, Iterable):
+        return data
+    return list(data)
 
 
 def _require_no_manifest(catalog: Catalog, manifest: Paths | None) -> None:

@@ -12,6 +12,7 @@ from tarred_datasets.catalogs.lengths import STATED
 from tarred_datasets.catalogs.members import report_damage, report_faults, report_links
 from tarred_datasets.catalogs.nemo.arranging import Stretch, arrange
 from tarred_datasets.catalogs.nemo.fields import DURATION_KEYS, PATH_KEYS, first_of, is_set
+from tarred_datasets.catalogs.nemo.layout import TAR_KEY
 from tarred_datasets.catalogs.nemo.matching import is_audio
 from tarred_datasets.catalogs.nemo.paged import PagedManifest
 from tarred_datasets.catalogs.nemo.pages import StoredPages
@@ -28,6 +29,7 @@ from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.threads import ahead
 
 _ABOUT_THE_SOURCE = (*PATH_KEYS, *DURATION_KEYS, "offset", "shard_id", "text_filepath")
+_OUR_OWN = (SAMPLE_ID, STATED, TAR_KEY, "_fault")  # We act on these, so a sidecar must not set them.
 _TEXT_KEYS = ("text", "transcript", "transcription", "sentence", "normalized_text")
 _THREADS = 8
 
@@ -154,7 +156,7 @@ def _description(sample: TarSample, strict: bool, needed: Sequence[str] | None) 
             raise DecodeError(f"What is beside {clip} gives no {needed[0]!r}. Add it, or give the dataset's manifest.")
     except (DecodeError, ChecksumMismatch) as error:
         return _left_out(error, strict)
-    return record
+    return {key: value for key, value in record.items() if key not in _OUR_OWN}
 
 
 def _line(sample: TarSample, described: Record, stated: float | None, strict: bool) -> Record:

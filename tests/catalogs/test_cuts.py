@@ -53,6 +53,7 @@ def test_a_shar_opens_by_folder_cuts_recordings_or_fields(folder):
         assert_has_clips(opened(data))
     for pattern in (f"{folder}/*.tar", f"{folder.parent}/sh*"):
         assert_has_clips(opened(pattern))
+    assert_has_clips(opened(folder.parent.glob("sh*")))
     assert_has_clips(opened(tars, cuts))
     assert_has_clips(opened(None, cuts))
     assert_has_clips(opened(folder / "cuts.000001.jsonl.gz"), range(4, 8))

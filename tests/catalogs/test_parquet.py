@@ -351,3 +351,7 @@ def test_a_column_of_audio_named_target_is_no_label(tmp_path, path):
         labels(write(tmp_path / "bare.parquet", pair))
     with pytest.raises(td.ManifestError, match=r"a clip under 'targt'.*Did you mean 'target'"):
         speech(tmp_path / "bare.parquet", audio={"clean": "targt"})
+
+
+def test_the_paths_may_come_from_an_iterator(tmp_path):
+    assert_holds(speech(split(tmp_path, shards=1).glob("*.parquet")), range(6))

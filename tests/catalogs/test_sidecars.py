@@ -142,3 +142,9 @@ def test_a_shard_that_is_listed_twice_is_reported(wenet):
     (wenet / "data.list").write_text("shards/shards {0}.tar\n" * 2)
     with pytest.warns(UserWarning, match="lists a shard again"):
         assert len(speech(wenet / "data.list")) == 1
+
+
+def test_a_sidecar_cannot_set_the_keys_that_name_and_place_its_clip(tmp_path):
+    described = json.dumps({"text": "a", "_sample_id": 7, "_fault": 3, "_tar": "b.tar"}).encode()
+    tars = [write_tar(tmp_path / f"{n}.tar", {f"{n}.wav": encode(noise(5)), f"{n}.json": described}) for n in "ab"]
+    assert [sample["key"] for sample in td.AudioDataset(tars, sample_rate=RATE)] == ["a", "b"]

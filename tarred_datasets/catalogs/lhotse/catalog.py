@@ -113,7 +113,7 @@ class Cuts(ListedCatalog):
         if urls.is_url(path):
             file = self._remote.get(path) or self._remote.remember(path, self._storage.describe(path))
             return Span(file, 0, file.size)
-        return local_clip(path, line)
+        return local_clip(os.path.abspath(path), line)
 
 
 class _CutRows(ListedRows):

@@ -1,7 +1,5 @@
 """Manifest lines that each name a file of their own."""
 
-import os
-
 import numpy as np
 
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog
@@ -36,7 +34,7 @@ class LooseFiles(ListedCatalog):
 def local_clip(path: str, line: Line) -> Span:
     """The whole of a local file that the line names."""
     try:
-        file = describe(os.path.abspath(path))
+        file = describe(path)
     except (OSError, ValueError) as error:  # The latter is for a null character.
         why = getattr(error, "strerror", error)
         raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
