@@ -16,7 +16,7 @@ from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.fetch.gateways import AIS
 from tarred_datasets.storage.files import File
-from tarred_datasets.storage.patterns import MANIFESTS, SHARDS, Exact, Kind, Paths, natural_key
+from tarred_datasets.storage.patterns import COMPRESSED_SUFFIXES, MANIFESTS, SHARDS, Exact, Kind, Paths, natural_key
 from tarred_datasets.storage.threads import in_threads
 
 CUTS = "cuts"
@@ -24,7 +24,8 @@ CUTS = "cuts"
 Fields: TypeAlias = dict[str, File]
 """One shard's file for each field."""
 
-_NAME = re.compile(r"(?P<field>[^.]+)(?P<shard>(?:\.[^.]+)*?)\.(?P<kind>tar|jsonl)(?:\.(?:gz|bz2|xz|zstd?|lz4))?")
+_COMPRESSION = "|".join(map(re.escape, COMPRESSED_SUFFIXES))
+_NAME = re.compile(rf"(?P<field>[^.]+)(?P<shard>(?:\.[^.]+)*?)\.(?:tar|jsonl)(?:{_COMPRESSION})?")
 _FIELD_FILES = Kind("file of a Shar", SHARDS.suffixes + MANIFESTS.suffixes, ShardError)
 _NUMBERED = re.compile(r"\.[0-9]+")
 _REQUESTS = 32
@@ -131,7 +132,8 @@ def _shards_in(folder: str, storage: Storage) -> dict[str, dict[str, str]]:
     """The location of each field, for each part of a name that tells a shard, such as ".000007"."""
     names: list[str] = []
     if urls.is_local(folder):
-        names = os.listdir(folder) if os.path.isdir(folder) else []
+        with contextlib.suppress(OSError, ValueError):  # It need not be a folder that can be read, or a path at all.
+            names = os.listdir(folder)
     elif _can_be_listed(folder):
         with contextlib.suppress(TarredError):  # It need not be a folder, and whoever opens it says what is wrong.
             names = list(map(urls.base_name, storage.store.list(urls.join(folder, "*"))))

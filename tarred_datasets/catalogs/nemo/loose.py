@@ -35,7 +35,6 @@ def local_clip(path: str, line: Line) -> Span:
     """The whole of a local file that the line names."""
     try:
         file = describe(path)
-    except (OSError, ValueError) as error:  # The latter is for a null character.
-        why = getattr(error, "strerror", error)
-        raise ShardError(f"{line.place}: {path!r} cannot be opened: {why}. Check the path.") from None
+    except ShardError as error:
+        raise ShardError(f"{line.place}: {error}") from None
     return Span(file, 0, file.size)
