@@ -93,6 +93,14 @@ class Job(ABC, Generic[S]):
         present, receipts = set(self.folder.names()), set(self.folder.names(WORK))
         return [shard for shard in self.shards if shard.name not in present or receipt_of(shard) not in receipts]
 
+    def prepare(self, shards: Sequence[S]) -> None:
+        """Before shards are written again, remove their receipts of any recipe, and what killed writers have left."""
+        numbers = {str(shard.number) for shard in shards}
+        for name in self.folder.names(WORK):
+            if name.partition("-")[0] in numbers:
+                self.folder.remove(f"{WORK}/{name}")
+        self.folder.remove_partials(*(shard.name for shard in shards))
+
     def finish(self, claim: Claim) -> None:
         claim.confirm()
         own = {shard.name for shard in self.shards}
@@ -113,12 +121,6 @@ class Job(ABC, Generic[S]):
 
 def receipt_of(shard: PlannedShard) -> str:
     return f"{shard.number}-{shard.recipe[:32]}"
-
-
-def remove_receipts(folder: Folder, receipt: str) -> None:
-    """Before a shard is written again, remove its receipts of any recipe."""
-    for stale in folder.matches(f"{WORK}/{receipt.partition('-')[0]}-*"):
-        folder.remove(f"{WORK}/{stale}")
 
 
 def remove_shard(folder: Folder, name: str) -> None:

@@ -44,7 +44,6 @@ class TarWriter:
     @classmethod
     @contextlib.contextmanager
     def to(cls, folder: Folder, name: str) -> Iterator["TarWriter"]:
-        folder.remove_partials(name)
         with folder.create(name) as file:
             writer = cls(file)
             yield writer

@@ -47,15 +47,19 @@ def _write(jobs: Sequence[Job[Any]], claim: claims.Claim, pool: Executor, share:
     due = [job for job in jobs if not job.is_finished]
     for job in due:
         job.begin()
-    shards = [(job, shard) for job in due for shard in job.unwritten() if shard.number % parts == part]
+    ours = {job: [shard for shard in job.unwritten() if shard.number % parts == part] for job in due}
+    for job, own in ours.items():
+        claim.confirm()
+        job.prepare(own)
+    shards = [(job, shard) for job, own in ours.items() for shard in own]
     tasks = (job.task(shard, claim) for job, shard in shards)
     try:
         results = pool.map("Packing", methodcaller("run"), tasks, [shard.members for _, shard in shards])
     except BaseException:
         with contextlib.suppress(ConfigError):
             claim.confirm()  # Otherwise the files are those of the run that took over.
-            for job, shard in shards:
-                job.folder.remove_partials(shard.name)
+            for job, own in ours.items():
+                job.folder.remove_partials(*(shard.name for shard in own))
         raise
     if faults := [fault for own in results for fault in own]:
         raise ManifestError(listing(faults, "cannot be packed. Mend them, and the same command carries on"))

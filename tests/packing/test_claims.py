@@ -162,3 +162,24 @@ def test_a_run_that_is_taken_over_while_it_finishes_fails(two, tmp_path, monkeyp
         td.pack(two[0], out, 2, workers=1)
     td.pack(two[0], tmp_path / "fresh", 2, workers=1)
     assert contents(out) == contents(tmp_path / "fresh")
+
+
+def test_folders_are_listed_equally_often_for_any_number_of_shards(tmp_path, monkeypatch):
+    manifest, listed, matches = loose(tmp_path, [f"{n}.wav" for n in range(8)]), [], Folder.matches
+    monkeypatch.setattr(
+        Folder, "matches", lambda folder, pattern: listed.append(str(folder)) or matches(folder, pattern)
+    )
+    for shards in (1, 8):
+        td.pack(manifest, tmp_path / f"out{shards}", shards, workers=1)
+    assert listed.count(str(tmp_path / "out1")) == listed.count(str(tmp_path / "out8")) > 0
+
+
+def test_an_old_receipt_does_not_vouch_for_a_shard_that_was_written_again(two, tmp_path):
+    out, first = tmp_path / "out", two[0].read_bytes()
+    for lines in (first, b"".join(reversed(first.splitlines(keepends=True)))):
+        two[0].write_bytes(lines)
+        td.pack(two[0], out, 2, part="0/2")
+    two[0].write_bytes(first)
+    td.pack(two[0], out, 2, workers=1)
+    td.pack(two[0], tmp_path / "fresh", 2, workers=1)
+    assert contents(out) == contents(tmp_path / "fresh")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tarred_datasets.arithmetic import ceil_div
+from tarred_datasets.arithmetic import ceil_div, equal_cut
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.formats.tar import BLOCK
 from tarred_datasets.packing.speech.clip_table import GroupOrder
@@ -17,11 +17,10 @@ _TAR_END = 10240 + 2 * BLOCK
 
 def evenly(order: GroupOrder, count: int) -> Iterator[list[Clip]]:
     """`count` shards. Large groups can use up the share of several, but every shard gets one group."""
-    size, longer = divmod(len(order.clips), count)
-    groups, begun, before = order.clips.groups, 1, 0
+    clips, groups, begun, before = len(order.clips), order.clips.groups, 1, 0
     own: list[Clip] = []
     for at, group in enumerate(order.groups()):
-        if own and (before >= begun * size + min(begun, longer) or groups - at == count - begun):
+        if own and (before >= equal_cut(clips, begun, count) or groups - at == count - begun):
             yield own
             own, begun = [], begun + 1
         own += group

@@ -7,7 +7,7 @@ from tarred_datasets.audio.stated import Stated
 from tarred_datasets.catalogs.folders import WORK
 from tarred_datasets.errors import DecodeError, ShardError
 from tarred_datasets.packing.claims import Claim
-from tarred_datasets.packing.job import Abandoned, remove_receipts
+from tarred_datasets.packing.job import Abandoned
 from tarred_datasets.packing.output import TarWriter
 from tarred_datasets.packing.speech.clips import placed
 from tarred_datasets.packing.speech.conversion import Conversion, format_of
@@ -34,7 +34,6 @@ class ShardWriter:
     def run(self) -> list[str]:
         """Return the faults of all its bad clips. With any, the shard is not written."""
         self.claim.confirm()
-        remove_receipts(self.folder, self.receipt)
         faults: list[str] = []
         with contextlib.suppress(Abandoned), OpenFiles() as files, TarWriter.to(self.folder, self.name) as writer:
             for name, source, offset, duration, uses in planned_members(self.entries, self.archives):

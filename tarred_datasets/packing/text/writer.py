@@ -15,7 +15,7 @@ from tarred_datasets.catalogs.tokens.store import BORDERS, IDS, MASK, TOKENS
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.formats.npy import narrowest
 from tarred_datasets.packing.claims import Claim
-from tarred_datasets.packing.job import Abandoned, receipt_of, remove_receipts, remove_shard
+from tarred_datasets.packing.job import Abandoned, receipt_of, remove_shard
 from tarred_datasets.packing.output import TarWriter, npy_bytes
 from tarred_datasets.packing.text.chunks import ChunkMaker, TokenChunk
 from tarred_datasets.packing.text.metadata import TarFacts
@@ -41,8 +41,6 @@ class TextShardWriter:
     def run(self) -> list[str]:
         """Return the faults of its bad conversations. With any, the shard is not written."""
         self.claim.confirm()
-        receipt = receipt_of(self.shard)
-        remove_receipts(self.folder, receipt)
         faults: list[str] = []
         dropped, facts = Counter[str](), None
         with contextlib.suppress(Abandoned), TarWriter.to(self.folder, self.shard.name) as writer:
@@ -55,9 +53,8 @@ class TextShardWriter:
         if facts is None:
             self.claim.confirm()
             remove_shard(self.folder, self.shard.name)
-        self.folder.write(
-            f"{WORK}/{receipt}", json.dumps({"tar": facts and asdict(facts), "filtered": dropped}).encode()
-        )
+        receipt = {"tar": facts and asdict(facts), "filtered": dropped}
+        self.folder.write(f"{WORK}/{receipt_of(self.shard)}", json.dumps(receipt).encode())
         return []
 
     def _chunks(self, dropped: Counter[str], faults: list[str]) -> Iterator[TokenChunk]:
