@@ -1,5 +1,6 @@
 """`tarred bench`. Rates are checked on a simulated clock or against sleeps, which no load can make shorter."""
 
+import ast
 import dataclasses
 import json
 import logging
@@ -18,7 +19,7 @@ import tarred_datasets as td
 from tarred_datasets.audio.augment.augmentor import AudioAugmentor
 from tarred_datasets.engine.loader.feed import Delivery
 from tarred_datasets.packing.executor import usable_cores
-from tarred_datasets.tools.bench import timing
+from tarred_datasets.tools.bench import stages, timing
 from tarred_datasets.tools.bench.advice import advise
 from tarred_datasets.tools.bench.contents import ClipFormat
 from tarred_datasets.tools.bench.findings import Breakdown, Findings, Trial
@@ -343,3 +344,15 @@ def test_a_kernel_that_is_turned_off_needs_no_compiler(monkeypatch):
     monkeypatch.setenv("TARRED_KERNEL", "off")
     (advice,) = advise(dataclasses.replace(SOUND, kernel=None))
     assert "Unset TARRED_KERNEL" in advice
+
+
+def test_every_function_that_the_profiler_knows_by_name_exists():
+    names = [
+        ".".join([*path.relative_to(ROOT).with_suffix("").parts, node.name]).replace(".__init__.", ".")
+        for path in (ROOT / "tarred_datasets").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.FunctionDef)
+    ]
+    known = [stages._PACKAGE + own for own in (*stages._STAGES, *stages._CALLS_USERS)]
+    known += [own for own in (*stages._LEFT_OUT, stages._OUTERMOST) if own.startswith(stages._PACKAGE)]
+    assert [own for own in known if not any(name.startswith(own) for name in names)] == []

@@ -39,7 +39,6 @@ _STAGES = {
     "audio.decode": Stage.DECODING,
     "audio.features.": Stage.FEATURES,
     "audio.kernel.": Stage.DECODING,
-    "audio.resampl": Stage.RESAMPLING,
     "datasets.speech.base._augmented": Stage.AUGMENTING,
     "engine.collation.batching._apply": Stage.FEATURES,
     "engine.collation.": Stage.BATCHING,
