@@ -8,9 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tarred_datasets.errors import ShardError
 from tarred_datasets.packing import claims
-from tarred_datasets.storage.writing import Folder
+from tarred_datasets.storage.writing import Folder, writing_to
 
 _STAGING = ".tarred_staging-"
 
@@ -19,28 +18,32 @@ _STAGING = ".tarred_staging-"
 def staging(folder: Folder, dry_run: bool, share: tuple[int, int]) -> Iterator[str]:
     """A file on the disk that is to hold the dataset anyway. A rerun removes what a killed run has left."""
     if folder.is_local and not dry_run:
-        for other in Path(folder.location).glob(f"{_STAGING}*"):
-            part, _, run = other.name.removeprefix(_STAGING).partition("-")
-            running = claims.is_running(run)
-            if running is False or (running is None and part == str(share[0])):
-                shutil.rmtree(other, ignore_errors=True)
         home = Path(folder / f"{_STAGING}{share[0]}-{claims.new_run()}")
+        with writing_to(folder.location):
+            _remove_stale(folder, share[0])
+            home.mkdir(parents=True)
     else:
         home = Path(tempfile.mkdtemp())
-    home.mkdir(parents=True, exist_ok=True)
     try:
         yield str(home / "samples")
     finally:
         shutil.rmtree(home, ignore_errors=True)
 
 
+def _remove_stale(folder: Folder, part: int) -> None:
+    """On another machine, a run counts as killed if this one does the same part."""
+    for other in Path(folder.location).glob(f"{_STAGING}*"):
+        its_part, _, run = other.name.removeprefix(_STAGING).partition("-")
+        running = claims.is_running(run)
+        if running is False or (running is None and its_part == str(part)):
+            shutil.rmtree(other, ignore_errors=True)
+
+
 def stage(staged: io.FileIO, content: bytes) -> None:
-    try:
+    with writing_to(str(staged.name)):
         rest = memoryview(content)
         while rest:
             rest = rest[staged.write(rest) :]
-    except OSError as error:
-        raise ShardError(f"{staged.name} cannot be written: {error.strerror}. Free some space.") from None
 
 
 def samples_of(source: Any) -> Iterable[Any]:

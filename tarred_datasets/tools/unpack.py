@@ -26,7 +26,7 @@ from tarred_datasets.storage import urls
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.progress import progress_bar
-from tarred_datasets.storage.writing import whole_file
+from tarred_datasets.storage.writing import whole_file, writing_to
 from tarred_datasets.tools.fields import further_paths
 from tarred_datasets.tools.in_place import Found, InPlace
 
@@ -39,8 +39,9 @@ _TOLERANCE = 0.05
 def unpack(located: Found, out: str) -> tuple[int, dict[str, int]]:
     """Write each listed member under `out/audio`, and a manifest. Return the lines, and those left out by reason."""
     folder = Path(out).expanduser().absolute()
-    if folder.exists() and any(folder.iterdir()):  # Nor can a link that is there already lead elsewhere.
-        raise ConfigError(f"{folder} is not empty. Choose another folder, or empty it first.")
+    with writing_to(folder):
+        if folder.exists() and any(folder.iterdir()):  # Nor can a link that is there already lead elsewhere.
+            raise ConfigError(f"{folder} is not empty. Choose another folder, or empty it first.")
     rows = located.rows()
     faults, count = [] if isinstance(located, InPlace) else located.missing_shards(rows), 0
     names: dict[tuple[File, int], str] = {}

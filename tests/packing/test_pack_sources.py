@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import resource
 
 import numpy as np
 import pytest
@@ -167,6 +168,57 @@ def test_a_torch_dataset_of_tuples(tmp_path, clips):
     check(td.pack(Recordings(), tmp_path / "out", columns=["audio", "sample_rate", "text"]), clips)
     with pytest.raises(ValueError, match="named by columns"):
         td.pack(Recordings(), tmp_path / "other")
+
+
+def test_a_file_in_place_of_the_output_folder_is_named(tmp_path):
+    (out := tmp_path / "out").touch()
+    with pytest.raises(td.ShardError, match="out cannot be written"):
+        td.pack([{"audio": noise(99), "sample_rate": RATE, "text": "a"}], out)
+    with pytest.raises(td.ShardError, match="out cannot be written"):
+        td.pack_text([{"input_ids": [1]}], out)
+
+
+def test_a_full_disk_is_not_taken_for_bad_samples(tmp_path):
+    samples = [{"audio": noise(RATE, n), "sample_rate": RATE, "text": "a"} for n in range(4)]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def filling():
+        yield from samples[:2]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5 * RATE, limits[1]))
+        yield from samples[2:]
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    try:
+        with pytest.raises(td.ShardError, match="samples cannot be written"):
+            td.pack(filling(), tmp_path / "out", skip_bad=True, workers=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("lost", ["segments", "text", "list.wrd"])
+def test_a_broken_link_to_a_file_beside_the_list_is_not_passed_over(tmp_path, lost):
+    (tmp_path / "a.wav").write_bytes(encode(noise(RATE)))
+    (tmp_path / "wav.scp").write_text("a a.wav\n")
+    (tmp_path / "list.tsv").write_text(f"{tmp_path}\na.wav\t{RATE}\n")
+    (tmp_path / lost).symlink_to("gone")
+    with pytest.raises(td.ManifestError, match=f"{lost}.* is a link to 'gone'"):
+        td.pack(tmp_path / ("list.tsv" if lost == "list.wrd" else "wav.scp"), tmp_path / "out")
+
+
+def test_a_subfolder_of_librispeech_that_cannot_be_listed_is_not_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "libri/locked").mkdir(parents=True)
+    (tmp_path / "libri/1-1.wav").write_bytes(encode(noise(RATE)))
+    (tmp_path / "libri/1.trans.txt").write_text("1-1 A\n")
+    scandir = os.scandir
+
+    def refusing(path):  # Permissions would not stop root.
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    with pytest.raises(td.ManifestError, match="locked cannot be listed: Permission denied"):
+        td.pack(tmp_path / "libri", tmp_path / "out")
 
 
 def test_a_dataset_for_training_is_refused_at_once(tmp_path):

@@ -23,7 +23,7 @@ from tarred_datasets.packing.speech.conversion import Conversion
 from tarred_datasets.packing.speech.further_files import FurtherFiles
 from tarred_datasets.packing.speech.measuring import measure
 from tarred_datasets.packing.speech.paths import Finder
-from tarred_datasets.packing.speech.staged_audio import StagedAudio
+from tarred_datasets.packing.speech.staged_audio import NoRoom, StagedAudio
 from tarred_datasets.storage.files import OpenFiles, describe
 
 _REWRITTEN = frozenset([*PATH_KEYS[:2], "shard_id"])
@@ -70,6 +70,8 @@ class Gathered:
         """What goes wrong inside is that line's fault, and the others go on."""
         try:
             yield
+        except NoRoom:
+            raise
         except (ManifestError, DecodeError, ShardError) as error:
             self.faults.append(f"{place}: {error}")
 

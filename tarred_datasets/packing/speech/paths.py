@@ -52,6 +52,11 @@ class Finder:
         return f"{written!r} is neither {places}. Correct the path{'' if is_rooted else ', or give --data-root'}."
 
 
+def names_a_file(path: PathLike) -> bool:
+    """A broken link counts, so that an optional file that is lost is reported and not passed over."""
+    return os.path.lexists(path) and not os.path.isdir(path)
+
+
 def _spellings(written: str) -> Iterator[tuple[str, str]]:
     """What to name the member after, and what to look for."""
     yield written, written

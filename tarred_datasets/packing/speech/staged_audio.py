@@ -4,10 +4,15 @@ import contextlib
 import io
 import zlib
 
+from tarred_datasets.errors import ShardError
 from tarred_datasets.packing.speech.clips import ClipBytes
 from tarred_datasets.packing.staging import stage, staging
 from tarred_datasets.storage.files import File, describe
 from tarred_datasets.storage.writing import Folder
+
+
+class NoRoom(ShardError):
+    """Audio cannot be staged. That is no fault of its line, so `skip_bad` must not leave the line out."""
 
 
 class StagedAudio:
@@ -18,6 +23,12 @@ class StagedAudio:
         self._room, self._stack = staging(folder, dry_run, share), stack
 
     def add(self, name: str, audio: bytes) -> ClipBytes:
+        try:
+            return self._add(name, audio)
+        except ShardError as error:
+            raise NoRoom(str(error)) from None
+
+    def _add(self, name: str, audio: bytes) -> ClipBytes:
         if self.file is None:
             self.file = File(self._stack.enter_context(self._room), 0, 0)
             self._writer = self._stack.enter_context(io.FileIO(self.file.location, "w"))

@@ -19,6 +19,7 @@ from tarred_datasets.packing.speech.clips import MAIN, AudioFile, ClipBytes, Fur
 from tarred_datasets.packing.speech.columns import CLIP_ENDINGS, as_json, audio_paths, may_hold_clips
 from tarred_datasets.packing.speech.conversion import format_of
 from tarred_datasets.packing.speech.gathering import Gathered
+from tarred_datasets.packing.speech.staged_audio import NoRoom
 from tarred_datasets.packing.walking import each_row, portable
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
@@ -52,6 +53,8 @@ def _gather(rows: ListedRows, gathered: Gathered) -> None:
         for row in each_row(rows):
             try:
                 _add(rows, row, files, gathered)
+            except NoRoom:
+                raise
             except (ShardError, ManifestError, DecodeError) as error:
                 gathered.faults.append(str(error))
 

@@ -13,7 +13,7 @@ from tarred_datasets.formats.text_files import universal_lines
 from tarred_datasets.packing.speech.clips import MAIN, AudioFile, ClipBytes
 from tarred_datasets.packing.speech.conversion import format_of
 from tarred_datasets.packing.speech.gathering import Gathered
-from tarred_datasets.packing.speech.paths import WORKING_FOLDER
+from tarred_datasets.packing.speech.paths import WORKING_FOLDER, names_a_file
 from tarred_datasets.storage.files import File, OpenFiles, describe
 from tarred_datasets.storage.patterns import with_compressed
 
@@ -75,16 +75,16 @@ def _labels(file: File) -> Iterator[tuple[str, Callable[[str], Any], Iterator[st
     stem, clips = file.location[: file.location.lower().rindex(".tsv")], sum(1 for _ in _lines(file)) - 1
     for key, kinds in _LABELS.items():
         paths = ((stem + suffix, read) for kind, read in kinds.items() for suffix in with_compressed(f".{kind}"))
-        for path, read in itertools.islice((own for own in paths if os.path.isfile(own[0])), 1):
+        for path, read in itertools.islice((own for own in paths if names_a_file(own[0])), 1):
             count = filled = 0
-            for count, text in enumerate(universal_lines(describe(path)), 1):
+            for count, text in enumerate(universal_lines(describe(path, ManifestError)), 1):
                 filled = count if text.strip() else filled
             if not filled <= clips <= count:
                 raise ManifestError(
                     f"{path} has {count} lines, and {file.location} lists {clips} clips. Only their order pairs "
                     "them, so make both again."
                 )
-            yield key, read, universal_lines(describe(path))
+            yield key, read, universal_lines(describe(path, ManifestError))
 
 
 def add_part_of_file(record: Record, place: str, folders: Sequence[str], gathered: Gathered) -> bool:

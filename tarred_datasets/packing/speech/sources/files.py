@@ -37,7 +37,7 @@ def gather_files(
     assert not isinstance(source, Catalog)
     given = [source] if isinstance(source, str | os.PathLike) else list(source)
     folders = [Path(own).expanduser() for own in given if isinstance(own, str | os.PathLike)]
-    if all(folder.is_dir() for folder in folders) and manifest is None:
+    if all(map(os.path.isdir, folders)) and manifest is None:
         if any(any(folder.glob("bucket[0-9]*/*.tar")) for folder in folders):
             return gather_tars(locate(source, manifest, storage), gathered)
         if all(map(kaldi.is_kaldi, folders)) and not any(any(folder.glob("*.tar")) for folder in folders):
@@ -52,7 +52,7 @@ def gather_files(
     files = [] if manifest is not None else storage.find(source, _INPUTS)
     if not files or any(file.location.lower().endswith(TAR_SUFFIXES) for file in files):
         return gather_tars(locate(source, manifest, storage), gathered)
-    if len(folders) == 1 and folders[0].is_dir():
+    if len(folders) == 1 and os.path.isdir(folders[0]):
         listed = files[0] if len(files) == 1 else _list_of_folder(files, source)
         return gather_files(Exact(listed.location), None, storage, gathered, run_commands, skip_bad)
     for file in files:
@@ -62,7 +62,8 @@ def gather_files(
 
 def _sole_manifest(folder: Path) -> File | None:
     """The one manifest of NeMo's that a Kaldi folder has been converted to, if it lies there."""
-    files = [describe(str(path.absolute())) for path in folder.iterdir() if path.name.endswith(MANIFESTS.suffixes)]
+    paths = (path.absolute() for path in folder.iterdir() if path.name.endswith(MANIFESTS.suffixes))
+    files = [describe(str(path), ManifestError) for path in paths]
     return files[0] if len(files) == 1 and f'"{MAIN}"' in next(universal_lines(files[0]), "") else None
 
 

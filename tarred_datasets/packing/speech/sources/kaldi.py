@@ -12,7 +12,7 @@ from tarred_datasets.formats.text_files import universal_lines
 from tarred_datasets.packing.speech.clips import AudioFile
 from tarred_datasets.packing.speech.conversion import format_of
 from tarred_datasets.packing.speech.gathering import Gathered
-from tarred_datasets.packing.speech.paths import WORKING_FOLDER
+from tarred_datasets.packing.speech.paths import WORKING_FOLDER, names_a_file
 from tarred_datasets.storage.fetch import pipes
 from tarred_datasets.storage.files import describe
 from tarred_datasets.storage.member import Member
@@ -28,7 +28,7 @@ _PATIENCE = 600  # Seconds that a command may print nothing.
 
 
 def is_kaldi(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in RECORDINGS)
+    return any(names_a_file(folder / name) for name in RECORDINGS)
 
 
 def gather_kaldi(folder: Path, gathered: Gathered, run_commands: bool) -> None:
@@ -74,8 +74,8 @@ class _Table:
     def __init__(self, path: Path, gathered: Gathered) -> None:
         self.path, self._scratch = path, gathered.clips.scratch
         self._name = self._scratch.table("line INTEGER PRIMARY KEY, name TEXT UNIQUE, value TEXT")
-        for line, text in enumerate(universal_lines(describe(str(path))), 1):
-            if words := text.removeprefix("\ufeff").split(None, 1):
+        for line, text in enumerate(universal_lines(describe(str(path), ManifestError)), 1):
+            if words := text.split(None, 1):
                 row = line, words[0], "".join(words[1:]).strip()
                 if not self._scratch.execute(f"INSERT OR IGNORE INTO {self._name} VALUES (?, ?, ?)", row).rowcount:
                     gathered.faults.append(f"{path}, line {line}: {words[0]!r} has a line already. Remove one.")
@@ -83,7 +83,7 @@ class _Table:
     @classmethod
     def read(cls, folder: Path, name: str, gathered: Gathered) -> "_Table | None":
         paths = (folder.absolute() / own for own in with_compressed(name))
-        return next((cls(path, gathered) for path in paths if path.is_file()), None)
+        return next((cls(path, gathered) for path in paths if names_a_file(path)), None)
 
     def get(self, name: str) -> str | None:
         return next(self._scratch.column(f"SELECT value FROM {self._name} WHERE name = ?", name), None)
