@@ -17,7 +17,9 @@ def build(request: Request) -> Loader | dict[str, Loader]:
     section, get = request.section, request.section.get
     prompts = prompts_of(request)
     tokenizer = prompts.tokenizer if prompts else speech_tokenizer(request)
-    own = names("use_lhotse features") | (speech_sections.CHARACTER_KEYS if tokenizer is None else names(""))
+    own = names("use_lhotse features")
+    if tokenizer is None:
+        own |= speech_sections.CHARACTER_KEYS
     further = Keys(own, speech_sections.ALL_KEYS, {"enable_chunking": False} if prompts else {})
     section.check(COMMON | lhotse_keys.KEYS | mix_keys.known(request.training) | further)
     for key in ("augmentor", "trim_silence", "is_concat"):
@@ -27,9 +29,9 @@ def build(request: Request) -> Loader | dict[str, Loader]:
 
     sources, finite = LhotseSources(request, tokenizer, prompts), get("force_finite", False)
     defaults = {"bucketing": bool(get("use_bucketing") or get("bucket_duration_bins"))}
-    overridden = dict.fromkeys(
-        ("batch_size", "batch_duration", "quadratic_duration") if get("bucket_batch_size") else ()
-    )
+    overridden: dict[str, Any] = {}
+    if get("bucket_batch_size"):
+        overridden = dict.fromkeys(("batch_size", "batch_duration", "quadratic_duration"))
     if not get("batch_duration"):  # It only changes how that cap counts, so NeMo ignores it.
         overridden["quadratic_duration"] = None
     fields = section.given(names("text_field lang_field"))

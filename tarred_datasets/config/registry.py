@@ -13,7 +13,7 @@ from tarred_datasets.config import (
     token_sections,
 )
 from tarred_datasets.config.request import Request
-from tarred_datasets.datasets.speech.to_text import UntranscribedWarning
+from tarred_datasets.datasets.speech.transcribed import UntranscribedWarning
 from tarred_datasets.engine.loader.loader import Loader
 
 Loaders = Loader | dict[str, Loader]

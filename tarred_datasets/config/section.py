@@ -1,5 +1,6 @@
 """One mapping of a config, and an account of what became of each of its keys."""
 
+import difflib
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -136,7 +137,8 @@ class Section:
                     "in a transform."
                 )
             else:
-                suggestion = arguments.nearest(key, {*known.supported, *known.inert, *known.refused})
+                misspelt = difflib.get_close_matches(key, [*known.inert, *known.refused], n=1)
+                suggestion = arguments.nearest(key, {*known.supported, *misspelt})  # No other is worth choosing.
                 raise self.error(f"{key!r} is not a known key. {suggestion}")
         if inert:
             logger.info("In %s, these keys have no effect here: %s", self, ", ".join(inert))

@@ -14,7 +14,7 @@ from tarred_datasets.catalogs.webdataset import SampleRows
 from tarred_datasets.datasets.base import TarredDataset
 from tarred_datasets.datasets.samples import choose
 from tarred_datasets.engine.catalog_dataset import Options
-from tarred_datasets.engine.collation.padding import Allocate, columns, pad
+from tarred_datasets.engine.collation.padding import IGNORED, Allocate, columns, pad
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.deferred import Array
@@ -28,8 +28,6 @@ from tarred_datasets.storage.checksums import ChecksumMismatch
 from tarred_datasets.storage.files import File, OpenFiles
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import Paths
-
-IGNORED = -100
 
 _SURVEYED = 16  # Samples whose headers are read at the start. It would be odd for so many to have one step of time.
 
@@ -48,11 +46,8 @@ class TarredArrayDataset(TarredDataset):
         shards: The tars, as a folder, path, URL or pattern, or a list of those.
         input: The extension of the inputs: with "input.npy", the input of the sample `X` is `X.input.npy`.
         output: The extension of the targets.
-        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
-        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
-        global_rank: This process's rank, for iterating without a Loader.
-        world_size: The number of ranks, for iterating without a Loader.
-        **options: The keyword arguments that all datasets share, which `td.TarredDataset` describes.
+        **options: These, `shuffle_n`, `shard_strategy`, `global_rank` and `world_size` are described on
+            `td.TarredDataset`.
 
     Example:
         ```python
@@ -78,7 +73,7 @@ class TarredArrayDataset(TarredDataset):
     ) -> None:
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
         self._extensions = input.lower(), output.lower()
-        self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self.on_error == "raise")
+        self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self._strict)
         self._axes = self._count_axes()
 
     @classmethod
@@ -176,9 +171,8 @@ class TarredArrayDataset(TarredDataset):
     def _shapes(self, rows: Iterable[int]) -> Iterator[tuple[int, list[tuple[int, ...]]]]:
         with OpenFiles() as files:
             for row in rows:
-                with contextlib.suppress(
-                    DecodeError, ChecksumMismatch
-                ):  # It is raised or skipped when the row is read.
+                # A fault is raised or skipped when the row is read.
+                with contextlib.suppress(DecodeError, ChecksumMismatch):
                     yield row, [read_header(own).shape for own in self._pair(row, self.rows.members(row, files))]
                 files.confirm()
 

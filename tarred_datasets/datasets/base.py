@@ -86,6 +86,7 @@ class TarredDataset(CatalogDataset):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)
+        self._strict = self.on_error == "raise"
         self._storage = (Storage if self.verify_checksums else UncheckedStorage).of(options)
 
     def rows_of(self, data: Data, manifest: Paths | None = None) -> Rows:
@@ -101,7 +102,7 @@ class TarredDataset(CatalogDataset):
             The rows. `rows.line(row)` is one row's line, and `rows.column(name)` is one field of all rows as an Arrow
                 array.
         """
-        return find_rows(data, manifest, self._storage, self.on_error == "raise")
+        return find_rows(data, manifest, self._storage, self._strict)
 
     def index(self, tar_filepaths: Paths, suffixes: str | Iterable[str]) -> MemberRows:
         """Rows for `self.rows`: one for each member of the tars with a given suffix, whatever any manifest says.
@@ -115,7 +116,7 @@ class TarredDataset(CatalogDataset):
         """
         endings = tuple(suffix.lower() for suffix in ([suffixes] if isinstance(suffixes, str) else suffixes))
         shards = find_shards(tar_filepaths, self._storage)
-        return MemberRows(Members(shards, endings, self._storage, strict=self.on_error == "raise"))
+        return MemberRows(Members(shards, endings, self._storage, strict=self._strict))
 
     def cost(self, name: str) -> Floats:
         """One number of at least 0 for each of `self.rows`, by which batches are capped, bucketed and mixed.
@@ -132,17 +133,13 @@ class TarredDataset(CatalogDataset):
         return np.asarray(self.rows.column(column).to_numpy(zero_copy_only=False), float)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return self._column_by_shard(name) if self._has_cost(TarredDataset.cost) else None
+        return self._column_by_shard(name) if still_runs(self.cost, TarredDataset.cost) else None
 
     def _column_by_shard(self, name: str) -> ShardCost | None:
         if (column := self._cost_column(name)) is None:
             return None
         histogram = self.rows.histogram(column)
         return None if histogram is None else ShardCost(histogram, partial(self.rows.numbers_of, column))
-
-    def _has_cost(self, cost: Callable[..., Floats]) -> bool:
-        """Whether no subclass or assignment has replaced that method."""
-        return getattr(self.cost, "__func__", None) is cost
 
     def _cost_column(self, name: str) -> str | None:
         for column in [name, Cost.DURATION.value] if name in (Cost.LENGTH, Cost.SECONDS) else [name]:
@@ -151,3 +148,8 @@ class TarredDataset(CatalogDataset):
                 if pa.types.is_integer(kind) or pa.types.is_floating(kind):
                     return str(column)
         return None
+
+
+def still_runs(method: object, ours: Callable[..., object]) -> bool:
+    """Whether no subclass or assignment has replaced a bound method, so that a faster way may stand in for it."""
+    return getattr(method, "__func__", None) is ours

@@ -13,7 +13,7 @@ from tarred_datasets.audio.clips import read_clip
 from tarred_datasets.audio.decode import decode as decode_audio
 from tarred_datasets.catalogs.nemo.matching import AUDIO_EXTENSIONS
 from tarred_datasets.catalogs.webdataset import SampleRows
-from tarred_datasets.datasets.base import TarredDataset
+from tarred_datasets.datasets.base import TarredDataset, still_runs
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.dicts import by_field, collate_field
 from tarred_datasets.engine.collation.padding import Allocate, require_same_inner_shape
@@ -50,11 +50,8 @@ class TarredSampleDataset(TarredDataset):
             decoder reads, so it gives a warning unless `decode` is True or a dict.
         trust_pickle: Let `pkl`, `pth` and `pt` members hold any object, which lets them run code. By default only plain
             data, arrays and tensors are read.
-        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
-        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
-        global_rank: This process's rank, for iterating without a Loader.
-        world_size: The number of ranks, for iterating without a Loader.
-        **options: The keyword arguments that all datasets share, which `td.TarredDataset` describes.
+        **options: These, `shuffle_n`, `shard_strategy`, `global_rank` and `world_size` are described on
+            `td.TarredDataset`.
 
     Example:
         ```python
@@ -85,6 +82,7 @@ class TarredSampleDataset(TarredDataset):
         if not (isinstance(decode, bool | Mapping) or callable(decode)):
             raise ValueError(f"decode must be a bool, a function, or a dict of functions by extension, got {decode!r}")
         self._decode = decode
+        self._own_decoders = {_extension(key): decode[key] for key in decode} if isinstance(decode, Mapping) else {}
         self._trust = trust_pickle
         self._rate = None if sample_rate is None else arguments.whole("sample_rate", sample_rate, 1)
         if self._rate and (decode is False or callable(decode)):
@@ -97,13 +95,15 @@ class TarredSampleDataset(TarredDataset):
         if self._lines and self._lines.endswith(("gz", "bz2", "xz", "zst")):
             raise ValueError(f"lines must name a member that is not compressed by itself, got {lines!r}")
         self._fields = None if fields is None else _alternatives(fields)
-        self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self.on_error == "raise", self._lines)
+        self.rows = SampleRows(find_shards(shards, self._storage), self._storage, self._strict, self._lines)
 
     def cost(self, name: str) -> Floats:
         return self.rows.sizes() if name == "length" else super().cost(name)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return self.rows.sizes_by_shard() if name == "length" and self._has_cost(TarredSampleDataset.cost) else None
+        return (
+            self.rows.sizes_by_shard() if name == "length" and still_runs(self.cost, TarredSampleDataset.cost) else None
+        )
 
     def load(self, row: int, member: Member, context: Context) -> dict[str, Any]:
         members = context.members
@@ -131,19 +131,14 @@ class TarredSampleDataset(TarredDataset):
         return batch
 
     def _decoded(self, name: str, extension: str, member: Member, context: Context) -> dict[str, Any]:
-        own = (
-            {_extension(key): value for key, value in self._decode.items()} if isinstance(self._decode, Mapping) else {}
-        )
+        own = self._own_decoders
         kind, member = (extension, member) if extension in own else by_extension.decompressed(extension, member)
         if kind in own:
             with context.seeded():
                 return {name: by_extension.guarded(own[kind], member)}
         if kind not in AUDIO_EXTENSIONS:
-            return {
-                name: by_extension.decode(
-                    "json" if extension == self._lines and kind == "jsonl" else kind, member, self._trust
-                )
-            }
+            is_one_line = kind == "jsonl" and extension == self._lines
+            return {name: by_extension.decode("json" if is_one_line else kind, member, self._trust)}
         samples, rate = (read_clip(member, 0, 0, self._rate), self._rate) if self._rate else decode_audio(member)
         return {name: torch.from_numpy(realise(samples, np.float32)), f"{name}_rate": rate}
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tarred_datasets import arguments
 from tarred_datasets.engine.deferred import Array, Concatenated
-from tarred_datasets.text.normalise import Normaliser, Warn
+from tarred_datasets.text.normalise import Normaliser, Warn, unheard
 
 _SYMBOLS = {"en": {"+": "plus", "&": "and", "%": "percent"}, "ru": {"+": "плюс"}}
 _LATIN = 256
@@ -40,7 +40,7 @@ class CharParser:
 
     def __call__(self, text: str) -> list[int] | None:
         try:
-            ids: list[int] = self.encode(text, lambda topic, message: None)[0].tolist()
+            ids: list[int] = self.encode(text, unheard)[0].tolist()
         except ValueError:
             return None
         return ids
@@ -71,7 +71,7 @@ class CharParser:
         if self._unk_id != self._blank_id:
             return set()
         try:
-            return set(self._pieces(self._normalise(text, lambda topic, message: None))) - self._ids.keys()
+            return set(self._pieces(self._normalise(text, unheard))) - self._ids.keys()
         except ValueError:
             return set()
 
@@ -94,7 +94,7 @@ class CharParser:
         character = chr(code)
         if self._words or character not in string.ascii_letters + " '":
             return _DEPENDS
-        normalised = self._normalise(f"a{character}a", lambda topic, message: None)[1:-1]
+        normalised = self._normalise(f"a{character}a", unheard)[1:-1]
         index = self._ids.get(normalised, _DEPENDS)
         return index if index != self._blank_id and index < _DEPENDS else _DEPENDS
 

@@ -28,6 +28,10 @@ _DIGIT_RUN = re.compile(r"[\d,]+")
 _LOST_POINT = re.compile(r"\d\.\d")
 
 
+def unheard(topic: str, message: str) -> None:
+    """A `Warn` for looking at a text that is not being delivered."""
+
+
 class Normaliser:
     """Transliterates, lower-cases, spells out numbers, abbreviations and `symbols`, and blanks other punctuation."""
 

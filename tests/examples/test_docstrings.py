@@ -80,6 +80,13 @@ def described(docstring):
     return set(re.findall(r"^    \**(\w+)(?: \(.*?\))?:\s", "".join(sections), re.MULTILINE))
 
 
+def described_elsewhere(docstring):
+    """The arguments of the classes to which the entry for `**options` points, and of those to which they point."""
+    entry = re.search(r"^    \*\*\w*options: .*(?:\n        .*)*", docstring or "", re.MULTILINE)
+    others = [ast.get_docstring(public(name)[1]) for name in re.findall(r"`td\.(\w+)`", entry[0] if entry else "")]
+    return {argument for other in others for argument in described(other) | described_elsewhere(other)} - {"options"}
+
+
 def shared():
     return described(ast.get_docstring(public("TarredDataset")[1]))
 
@@ -93,7 +100,7 @@ def test_every_public_name_and_method_has_a_docstring(name):
 def test_every_argument_is_described(name):
     missing = []
     for title, docstring, function in documented(name):
-        elsewhere = shared() - {"options"} if "td.TarredDataset" in (docstring or "") else set()
+        elsewhere = described_elsewhere(docstring)
         missing += [f"{title}: {own}" for own in sorted(arguments(function) - described(docstring) - elsewhere)]
     assert missing == []
 

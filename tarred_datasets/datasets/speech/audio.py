@@ -74,13 +74,9 @@ class AudioDataset(SpeechDataset):
         max_duration: Leave out lines of more seconds.
         augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
         trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
-        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
-        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
-        global_rank: This process's rank, for iterating without a Loader.
-        world_size: The number of ranks, for iterating without a Loader.
-        **options: `channel_selector`, and the keyword arguments that all datasets share, which `td.TarredDataset`
-            describes. `channel_selector` is "average" (the default), the index of a channel, a list of indices, None to
-            keep all channels as `[T, C]`, or the name of a key that holds one of these on each line.
+        **options: `channel_selector` is "average" (the default), the index of a channel, a list of indices, None to
+            keep all channels as `[T, C]`, or the name of a key that holds one of these on each line. The others, and
+            `shuffle_n`, `shard_strategy`, `global_rank` and `world_size`, are described on `td.TarredDataset`.
 
     Example:
         ```python
@@ -324,8 +320,6 @@ class AudioDataset(SpeechDataset):
         return {name: _as_tensor(value) for name, value in sample.items()}
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:
-        if not all(issubclass(kind, Mapping) for kind in set(map(type, samples))):
-            raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
         batch: dict[str, Any] = {}
         for name, values in by_field(samples).items():
             padding = self._contents.pad_values.get(name, 0)

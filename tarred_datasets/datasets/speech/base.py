@@ -21,7 +21,7 @@ from tarred_datasets.catalogs.nemo.fields import CHANNEL_PATHS, TRACKS
 from tarred_datasets.catalogs.nemo.listed import AUDIO, ListedCatalog, ListedRows, files_of
 from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.windows import whole_line
-from tarred_datasets.datasets.base import TarredDataset
+from tarred_datasets.datasets.base import TarredDataset, still_runs
 from tarred_datasets.datasets.speech.augmentors import augmentor_in
 from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
 from tarred_datasets.engine.catalog_dataset import Options
@@ -55,7 +55,6 @@ class SpeechDataset(TarredDataset):
     ) -> None:
         selector = options.pop("channel_selector", "average")
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)  # type: ignore[misc]
-        self._strict = self.on_error == "raise"
         self._channel_key = selector if isinstance(selector, str) and selector != "average" else None
         self._channels = as_channels("average" if self._channel_key else selector)
 
@@ -65,7 +64,7 @@ class SpeechDataset(TarredDataset):
         return self._seconds() if name == Cost.SECONDS else super().cost(name)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return self._speech_cost(name) if self._has_cost(self._cost_owner().cost) else None
+        return self._speech_cost(name) if still_runs(self.cost, self._cost_owner().cost) else None
 
     def _cost_owner(self) -> type[TarredDataset]:
         """The class whose `cost` equals `_speech_cost`."""
@@ -99,7 +98,7 @@ class SpeechDataset(TarredDataset):
         """The main members and their lines, but only where no step needs a sample's context."""
         names = self.rows.manifest.names
         plain = self._decodes_itself() and not (self._changes_clips() or self._channel_key or TRACKS in names)
-        if not plain or getattr(self.load, "__func__", None) is not SpeechDataset.load:
+        if not plain or not still_runs(self.load, SpeechDataset.load):
             return None
         found = self.rows.together(together.rows, together.files)
         if found is not None and STATED in names:
@@ -161,7 +160,7 @@ class SpeechDataset(TarredDataset):
         return durations
 
     def _decodes_itself(self) -> bool:
-        return getattr(self.featurizer.process, "__func__", None) is WaveformFeaturizer.process
+        return still_runs(self.featurizer.process, WaveformFeaturizer.process)
 
     def _changes_clips(self) -> bool:
         return self.featurizer.augmentor is not None or self._level is not None

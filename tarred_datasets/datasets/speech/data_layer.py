@@ -17,26 +17,12 @@ class TarredAudioToTextDataLayer:
     the number of samples over all ranks. New code can use the dataset directly.
 
     Args:
-        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
-            None, each line names a loose file, beside the manifest or from the working folder.
-        manifest_filepath: One or more manifests of JSON lines.
-        labels: The characters, in the order of their IDs.
         batch_size: Only kept as an attribute, for the loader that you build.
-        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
-            quality.
-        int_values: Accepted as in NeMo, and changes nothing: the float32 values are the same either way.
-        bos_id: An ID to put before the tokens, or None.
-        eos_id: An ID to put after the tokens, or None.
         pad_id: The ID that pads the tokens of a batch. None stands for 0.
-        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
-        max_duration: Leave out lines of more seconds.
         normalize_transcripts: Normalise the text as English. False leaves it as it is, capitals included.
-        trim_silence: Cut off the frames at both ends that are more than 60 dB under the loudest.
-        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
+        trim_silence: The layer's name for `trim`.
         num_workers: Only kept as an attribute, for the loader that you build.
-        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
-        **options: `channel_selector`, which `td.AudioDataset` describes, and the keyword arguments that all datasets
-            share, which `td.TarredDataset` describes.
+        **options: These, and all other arguments, are as for `td.TarredAudioToCharDataset`.
 
     Attributes:
         dataset: The `td.TarredAudioToCharDataset`.

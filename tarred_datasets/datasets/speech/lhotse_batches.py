@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tarred_datasets.catalogs.opening import Data
-from tarred_datasets.datasets.speech.to_text import _TarredAudioToTextDataset
+from tarred_datasets.datasets.speech.transcribed import _TarredAudioToTextDataset
 from tarred_datasets.engine.collation.padding import Allocate
 from tarred_datasets.engine.tags import Tags
 from tarred_datasets.storage.patterns import Paths

@@ -56,7 +56,7 @@ class AugmentationDataset(TarredDataset):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(shuffle_n, shard_strategy, rank, world_size, **options)
-        catalog = open_speech(tar_filepaths, manifest_path, self._storage, strict=self.on_error == "raise")
+        catalog = open_speech(tar_filepaths, manifest_path, self._storage, strict=self._strict)
         self.collection = ASRAudioText(catalog.manifest, index_by_file_id=True)
         self.rows = catalog.rows(self.collection)
         self.engine_traits = Traits(endless=True, split_among_workers=False)

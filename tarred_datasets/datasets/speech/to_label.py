@@ -111,8 +111,6 @@ class TarredAudioToClassificationLabelDataset(_TarredAudioLabelDataset):
     `target` and `label`, and is a string or a number.
 
     Args:
-        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
-            None, each line names a loose file, beside the manifest or from the working folder.
         manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the labels: `X.cls` or `X.json`
             beside `X.wav`.
         labels: The classes, in the order of their IDs. None takes the sorted distinct labels of the kept lines, so give
@@ -120,18 +118,11 @@ class TarredAudioToClassificationLabelDataset(_TarredAudioLabelDataset):
             error when the dataset is built.
         featurizer: A `td.WaveformFeaturizer`, which sets the sample rate and the augmentor. Any object with
             `sample_rate` and `process(file, offset=, duration=, trim=)` works too, but is slower.
-        shuffle_n: Above 0, shuffle the shards and the samples, as `td.TarredDataset` describes.
-        min_duration: Leave out lines of fewer seconds. A line with a null duration passes both limits.
-        max_duration: Leave out lines of more seconds.
-        trim: Cut off the frames at both ends that are more than 60 dB under the loudest.
-        shard_strategy: "scatter" splits the samples over the ranks, and "replicate" gives every rank all of them.
-        global_rank: This process's rank, for iterating without a Loader.
-        world_size: The number of ranks, for iterating without a Loader.
         is_regression_task: Give each label as a float32 number. `labels` is then empty and `num_classes` is 1.
         load_audio: Accepted as in NeMo, and changes nothing: the audio is always read.
-        max_utts: Keep only this many lines, the first that pass the limits. 0 keeps all.
-        **options: `channel_selector`, which `td.AudioDataset` describes, and the keyword arguments that all datasets
-            share, which `td.TarredDataset` describes.
+        **options: These, `shuffle_n`, `shard_strategy`, `global_rank` and `world_size` are described on
+            `td.TarredDataset`. `min_duration`, `max_duration`, `trim` and `channel_selector` are described on
+            `td.AudioDataset`, and `audio_tar_filepaths` and `max_utts` on `td.TarredAudioToCharDataset`.
 
     Attributes:
         labels: The classes, in the order of their IDs.
@@ -265,22 +256,12 @@ class TarredAudioToMultiLabelDataset(_TarredAudioLabelDataset):
     `td.TarredAudioToClassificationLabelDataset`.
 
     Args:
-        audio_tar_filepaths: The tars, as a path, URL or pattern such as "audio_{0..3}.tar", or a list of those. With
-            None, each line names a loose file, beside the manifest or from the working folder.
-        manifest_filepath: One or more manifests of JSON lines. With None, the tars hold the labels: `X.cls` or `X.json`
-            beside `X.wav`.
-        sample_rate: The rate of the audio that is delivered, in Hz. Other rates are resampled with soxr at high
-            quality.
-        labels: The classes, in the order of their IDs. None takes the sorted distinct labels of the kept lines, so give
-            a validation set the training set's `labels`. 3 and "3" are one label. A line with any other label is an
-            error when the dataset is built.
-        int_values: Accepted as in NeMo, and changes nothing: the float32 values are the same either way.
-        augmentor: A config for `td.process_augmentations`, or an object with a `perturb(segment)` method.
-        trim_silence: Cut off the frames at both ends that are more than 60 dB under the loudest.
+        trim_silence: This class's name for `trim`.
         delimiter: What separates the labels in a string. None stands for any whitespace.
         normalize_audio_db: Scale each clip to this RMS level in dB, before augmentation.
-        **options: The other arguments of `td.TarredAudioToClassificationLabelDataset`, except `featurizer` and `trim`.
-            As there, `min_duration` is 0.1 by default.
+        **options: The other arguments of `td.TarredAudioToClassificationLabelDataset`, whose `min_duration` is 0.1 by
+            default. In place of its `featurizer` come the `sample_rate`, `int_values` and `augmentor` of
+            `td.WaveformFeaturizer`.
 
     Example:
         ```python

@@ -38,7 +38,6 @@ class TextDataset(TarredDataset):
     ) -> None:
         self._trust = options.pop("trust_pickle", False)
         super().__init__(shuffle_n, shard_strategy, global_rank, world_size, **options)  # type: ignore[misc]
-        self._strict = self.on_error == "raise"
         self._metadata = Metadata(metadata_path, self._storage)
         self.metadata = self._metadata.content
         if self._metadata.kind not in kinds:
@@ -48,14 +47,18 @@ class TextDataset(TarredDataset):
                 f"Use another class, or pack the text with `tarred pack-{kinds[-1]}`."
             )
 
+    def _traits(self, batch_format: str, sides: Sequence[str] = ("text",)) -> Traits:
+        return Traits(batch_format, partial(self._metadata.encodings, sides), identity=(self.metadata.get("sha256"),))
+
+
+class TupleTextDataset(TextDataset):
+    """Those that follow NeMo's classes, whose items are tuples."""
+
     @property
     def tarpath(self) -> list[str]:
         """The tars that this rank reads when it does not shuffle."""
         ranks = max(self.world_size, 1) if self.shard_strategy == "scatter" else 1
         return self.rows.tars_of(np.array_split(chosen_rows(self), ranks)[self.global_rank % ranks])
-
-    def _traits(self, batch_format: str, sides: Sequence[str] = ("text",)) -> Traits:
-        return Traits(batch_format, partial(self._metadata.encodings, sides), identity=(self.metadata.get("sha256"),))
 
 
 def pad_rows(items: Sequence[Any], dtype: type, allocate: Allocate, value: int) -> torch.Tensor:

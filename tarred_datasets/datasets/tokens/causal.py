@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from tarred_datasets import arguments
 from tarred_datasets.catalogs.tokens.rows import TokenRows
 from tarred_datasets.catalogs.tokens.stream import TokenStream
-from tarred_datasets.datasets.base import TarredDataset
+from tarred_datasets.datasets.base import TarredDataset, still_runs
 from tarred_datasets.datasets.tokens.causal_batches import TokenRow, batch_of, batch_of_finished, flash_attention_keys
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.padding import Allocate
@@ -102,20 +102,14 @@ class TokenDataset(TarredDataset):
             raise ValueError('overlong="drop" leaves out documents that fit no row, so it needs packing="documents"')
         self.pad_id = arguments.whole("pad_id", pad_id)
         self.cu_seqlens = bool(cu_seqlens)
-        strict = self.on_error == "raise"
         stream = TokenStream(
-            data, self._storage, strict=strict, field=field, dtype=dtype, eos_id=eos_id, trust_pickle=trust_pickle
+            data, self._storage, strict=self._strict, field=field, dtype=dtype, eos_id=eos_id, trust_pickle=trust_pickle
         )
         self._arrange(stream, Packing(int(length), whole_documents, drop))
 
-    @property
-    def length(self) -> int:
-        """The number of tokens in every row."""
-        return self.rows.packing.length
-
     def cost(self, name: str) -> Floats:
         if name in _COSTS:
-            return np.broadcast_to(np.float64(self.length), len(self.rows))
+            return np.broadcast_to(np.float64(self.rows.packing.length), len(self.rows))
         return super().cost(name)
 
     def load(self, row: int, member: Member, context: Context) -> TokenRow:
@@ -136,7 +130,7 @@ class TokenDataset(TarredDataset):
         return batch | flash_attention_keys(batch["position_ids"]) if self.cu_seqlens else batch
 
     def _load_together(self, together: Together) -> list[TokenRow] | None:
-        if getattr(self.load, "__func__", None) is not TokenDataset.load:
+        if not still_runs(self.load, TokenDataset.load):
             return None
         return list(map(self._read, together.rows, together.laps, itertools.repeat(together.files)))
 
@@ -165,8 +159,8 @@ class TokenDataset(TarredDataset):
         return other
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        if name not in _COSTS or not self._has_cost(TokenDataset.cost):
+        if name not in _COSTS or not still_runs(self.cost, TokenDataset.cost):
             return None
-        counts, cost = np.diff(self.rows.shard_bounds), float(self.length)
+        counts, cost = np.diff(self.rows.shard_bounds), float(self.rows.packing.length)
         histogram = Histogram(tops_of(cells_of(np.array([cost]))), counts[:, None], cost * len(self.rows))
         return ShardCost(histogram, lambda shard: np.full(counts[shard], cost))

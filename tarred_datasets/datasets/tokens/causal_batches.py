@@ -1,15 +1,14 @@
 """Rows of tokens to the batch that a causal language model of transformers takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from tarred_datasets.datasets.tokens.documents import IGNORED
 from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field
-from tarred_datasets.engine.collation.padding import Allocate
+from tarred_datasets.engine.collation.padding import IGNORED, Allocate
 from tarred_datasets.engine.deferred import Array
 
 _NAMES = ("input_ids", "position_ids", "labels")
@@ -69,8 +68,6 @@ def _apply_masks(labels: Array, pieces: list[Array], masks: list[Array | None]) 
 
 def batch_of_finished(samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:
     """A transform may have added fields. Those of one shape are stacked, with no lengths that a model would refuse."""
-    if not all(isinstance(sample, Mapping) for sample in samples):
-        raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
     batch: dict[str, Any] = {}
     for name, values in by_field(samples).items():
         own = collate_numeric_field(name, values, allocate, IGNORED if name == "labels" else 0)

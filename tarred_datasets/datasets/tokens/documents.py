@@ -10,8 +10,8 @@ import torch
 from tarred_datasets import arguments
 from tarred_datasets.catalogs.members import MemberRows
 from tarred_datasets.catalogs.tokens.store import TokenStore
-from tarred_datasets.datasets.tokens.base import TextDataset, TextOptions, pad_rows
-from tarred_datasets.engine.collation.padding import Allocate, columns
+from tarred_datasets.datasets.tokens.base import TextOptions, TupleTextDataset, pad_rows
+from tarred_datasets.engine.collation.padding import IGNORED, Allocate, columns
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.context import Context
 from tarred_datasets.engine.deferred import Array
@@ -20,10 +20,8 @@ from tarred_datasets.plan.packing import pack_documents
 from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike, Paths
 
-IGNORED = -100
 
-
-class TarredDocumentDataset(TextDataset):
+class TarredDocumentDataset(TupleTextDataset):
     """Whole documents of a `pack_text` folder, fitted into rows, as tuples for a model of your own.
 
     An item is (IDs, a float32 mask, labels, position IDs, document IDs), each of `max_seq_length` values. A label is

@@ -11,7 +11,7 @@ import torch
 
 from tarred_datasets.catalogs.members import MemberRows, Members
 from tarred_datasets.catalogs.tokens.store import TokenStore
-from tarred_datasets.datasets.tokens.base import TextDataset, TextOptions, pad_rows
+from tarred_datasets.datasets.tokens.base import TextDataset, TextOptions, TupleTextDataset, pad_rows
 from tarred_datasets.engine.collation.padding import Allocate, columns
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.context import Context
@@ -70,7 +70,7 @@ class SequenceDataset(TextDataset):
         return matrices
 
 
-class _Sentences(SequenceDataset):
+class _Sentences(SequenceDataset, TupleTextDataset):
     """NeMo's tuples."""
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> tuple[torch.Tensor, ...]:

@@ -1,18 +1,17 @@
 """Packed pairs as the batches that an encoder-decoder model of transformers takes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
 from tarred_datasets.catalogs.tokens.metadata import METADATA
-from tarred_datasets.datasets.tokens.documents import IGNORED
 from tarred_datasets.datasets.tokens.sentences import SequenceDataset, pair_tokens
 from tarred_datasets.engine.catalog_dataset import Options
 from tarred_datasets.engine.collation.dicts import by_field, collate_numeric_field
-from tarred_datasets.engine.collation.padding import Allocate, pad
+from tarred_datasets.engine.collation.padding import IGNORED, Allocate, pad
 from tarred_datasets.engine.context import Context
 from tarred_datasets.errors import ConfigError
 from tarred_datasets.plan.hashing import Floats
@@ -82,8 +81,6 @@ class TranslationDataset(SequenceDataset):
         return {**sample, "index": int(row)} if self.with_index else sample
 
     def collate(self, samples: Sequence[Any], allocate: Allocate) -> dict[str, Any]:
-        if not all(isinstance(sample, Mapping) for sample in samples):
-            raise ValueError("The built-in collation needs dicts. Return one from the transform, or give a collate_fn.")
         batch: dict[str, Any] = {}
         for name, values in by_field(samples).items():
             if name in self._padding:

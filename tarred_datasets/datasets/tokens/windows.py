@@ -14,7 +14,8 @@ from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.catalogs.members import MemberRows, Members
 from tarred_datasets.catalogs.tokens.store import TOKENS
-from tarred_datasets.datasets.tokens.base import TextDataset, TextOptions, pad_rows
+from tarred_datasets.datasets.base import still_runs
+from tarred_datasets.datasets.tokens.base import TextOptions, TupleTextDataset, pad_rows
 from tarred_datasets.engine.collation.padding import Allocate, columns
 from tarred_datasets.engine.collation.tuples import further_fields
 from tarred_datasets.engine.context import Context
@@ -31,7 +32,7 @@ from tarred_datasets.storage.member import Member
 from tarred_datasets.storage.patterns import PathLike, Paths
 
 
-class TarredL2RLanguageModelingDataset(TextDataset):
+class TarredL2RLanguageModelingDataset(TupleTextDataset):
     """NeMo's dataset of windows of tokens, from NeMo 1's shards or from those of `pack_text`.
 
     An item is (IDs, a float32 mask, labels one token ahead), each of `max_seq_length` values. A Loader's epoch has
@@ -120,7 +121,7 @@ class TarredL2RLanguageModelingDataset(TextDataset):
         return self._window(*self.rows.member_of(row), member)
 
     def _load_together(self, together: Together) -> list[Array] | None:
-        if getattr(self.load, "__func__", None) is not TarredL2RLanguageModelingDataset.load:
+        if not still_runs(self.load, TarredL2RLanguageModelingDataset.load):
             return None
         rows = self.rows
         return [self._window(*rows.member_of(row), rows.member(row, together.files)) for row in together.rows]
