@@ -1,5 +1,6 @@
 """Speech sections for NeMo's dataset classes: tarred or loose, in buckets, or concatenated."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -57,6 +58,12 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
     section.check(COMMON | mix_keys.known(request.training) | _keys(section, own, in_buckets))
     if not (section.get("tarred_audio_filepaths") if tarred else manifests):
         raise section.error("manifest_filepath is needed or, with is_tarred, tarred_audio_filepaths. Set it.")
+    if not tarred and section.peek("tarred_audio_filepaths"):
+        warnings.warn(
+            f"In {section}, tarred_audio_filepaths is ignored, as it is in NeMo, and the manifest's paths are read as "
+            "loose files. To read the tars, set is_tarred to true.",
+            stacklevel=1,
+        )
     if not section.get("is_concat"):
         request.refuse_mix_keys("Set is_concat to true, and list the sources.")
 
@@ -257,7 +264,9 @@ def _bucket_sizes(request: Request, count: int) -> list[int]:
     if sizes is None or count == 1:
         return [plain or 1 << 20] * count
     if plain not in (None, 1):
-        raise section.error(f"bucketing_batch_size needs batch_size 1, got {plain}.")
+        raise section.error(
+            f"bucketing_batch_size needs batch_size 1, got {plain}. Set that to 1, or bucketing_batch_size to null."
+        )
     if not isinstance(sizes, list):
         return [sizes * (sum(_repeats(request, count)) - number) for number in range(count)]
     if len(sizes) != count:

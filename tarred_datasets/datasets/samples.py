@@ -101,9 +101,8 @@ class TarredSampleDataset(TarredDataset):
         return self.rows.sizes() if name == "length" else super().cost(name)
 
     def _cost_by_shard(self, name: str) -> ShardCost | None:
-        return (
-            self.rows.sizes_by_shard() if name == "length" and still_runs(self.cost, TarredSampleDataset.cost) else None
-        )
+        is_size = name == "length" and still_runs(self.cost, TarredSampleDataset.cost)
+        return self.rows.sizes_by_shard() if is_size else None
 
     def load(self, row: int, member: Member, context: Context) -> dict[str, Any]:
         members = context.members

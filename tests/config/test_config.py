@@ -280,6 +280,11 @@ def test_every_validation_set_gets_a_name_of_its_own(parts):
         assert len(td.from_config({"test_ds": section(*parts, name=["a", "b"])}, "test_ds")) == 3
 
 
+def test_tars_that_is_tarred_leaves_unread_are_warned_of(parts):
+    with pytest.warns(UserWarning, match="tarred_audio_filepaths is ignored.*set is_tarred to true"):
+        td.from_config(section(parts[0], is_tarred=False))
+
+
 def test_a_section_that_is_no_mapping_is_not_taken_for_null(parts):
     with pytest.raises(td.ConfigError, match="validation_ds must hold keys and values, or be null, but is a list"):
         td.from_config({"validation_ds": [section(parts[0]), section(parts[1])]}, "validation_ds")

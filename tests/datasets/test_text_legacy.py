@@ -104,6 +104,20 @@ def npy(tokens):
 FORMS = {"npy": npy, "pkl": pickle.dumps, "list.pkl": lambda tokens: pickle.dumps(tokens.tolist())}
 
 
+@pytest.mark.parametrize("form", FORMS)
+def test_a_chunk_that_was_appended_to_gives_its_first_part_with_a_warning(tmp_path, form):
+    tar = write_tar(tmp_path / "a.tar", {f"a.{form}": FORMS[form](np.arange(5)) + FORMS[form](np.arange(9))})
+    with pytest.warns(UserWarning, match=r"a\.tar.* goes on after its first"):
+        assert len(td.TarredL2RLanguageModelingDataset(tar, metadata(tmp_path, {}), PAD, 4)) == 1
+
+
+def test_a_batch_that_was_appended_to_gives_its_first_part_with_a_warning(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", {"a.pkl": pickle.dumps(batch(0)) + pickle.dumps(batch(1))})
+    dataset = td.TarredSentenceDataset(tar, metadata(tmp_path, {}), PAD)
+    with pytest.warns(UserWarning, match="goes on after its first pickle"):
+        assert dataset[0][0].tolist() == batch(0)["src"].tolist()
+
+
 def chunks(folder, form, sizes):
     """Chunk c holds 1000 c, 1000 c + 1, and so on."""
     members = [(f"out/chunk_{c}.{form}", FORMS[form](1000 * c + np.arange(size))) for c, size in enumerate(sizes)]

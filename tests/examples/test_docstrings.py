@@ -81,9 +81,9 @@ def described(docstring):
 
 
 def described_elsewhere(docstring):
-    """The arguments of the classes to which the entry for `**options` points, and of those to which they point."""
-    entry = re.search(r"^    \*\*\w*options: .*(?:\n        .*)*", docstring or "", re.MULTILINE)
-    others = [ast.get_docstring(public(name)[1]) for name in re.findall(r"`td\.(\w+)`", entry[0] if entry else "")]
+    """The arguments of the classes that are named under `**options` or after "are those of", and so on from there."""
+    pointers = re.findall(r"^    \*\*\w*options: .*(?:\n        .*)*|are\s+those\s+of\s+`.*?`", docstring, re.MULTILINE)
+    others = [ast.get_docstring(public(name)[1]) for name in re.findall(r"`td\.(\w+)`", " ".join(pointers))]
     return {argument for other in others for argument in described(other) | described_elsewhere(other)} - {"options"}
 
 
@@ -100,7 +100,9 @@ def test_every_public_name_and_method_has_a_docstring(name):
 def test_every_argument_is_described(name):
     missing = []
     for title, docstring, function in documented(name):
-        elsewhere = described_elsewhere(docstring)
+        elsewhere = described_elsewhere(docstring or "")
+        if "td.TarredDataset" in (docstring or ""):
+            elsewhere |= shared() - {"options"}
         missing += [f"{title}: {own}" for own in sorted(arguments(function) - described(docstring) - elsewhere)]
     assert missing == []
 

@@ -25,7 +25,7 @@ from tarred_datasets.errors import ConfigError, DecodeError
 from tarred_datasets.formats.npy import PICKLE_SUFFIXES, confirm_header, describe_npy, narrowest, read_pickled
 from tarred_datasets.plan.hashing import Floats
 from tarred_datasets.plan.order import Shards
-from tarred_datasets.plan.planner import window_rows
+from tarred_datasets.plan.window_size import window_rows
 from tarred_datasets.storage.checksums import ChecksumMismatch
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
