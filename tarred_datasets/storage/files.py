@@ -48,34 +48,24 @@ class File(NamedTuple):
         return self.origin.url if isinstance(self.origin, Remote) else self.location
 
 
-class _Unopenable(ShardError, OSError):
-    """For callers that put the `strerror` of an `OSError` into a message of their own."""
-
-
-def describe(path: str, error: type[TarredError] = _Unopenable, or_folder: bool = False) -> File:
+def describe(path: str, error: type[TarredError] = ShardError, or_folder: bool = False) -> File:
     """A local file as it is now. Raise `error` for anything else, since a pipe or a device would pass for empty."""
     try:
         status = os.stat(path)
     except ValueError:
-        why, remedy = "it holds a character that no path can", "Check the path."
+        why = "it holds a character that no path can. Check the path."
     except OSError as fault:
-        why, remedy = fault.strerror or "", "Check the path."
+        why = f"{fault.strerror}. Check the path."
         if fault.errno == errno.ENOENT and os.path.islink(path):
-            why, remedy = (
-                f"it is a link to {os.readlink(path)!r}, which is not there",
-                "Restore that, or remove the link.",
-            )
+            why = f"it is a link to {os.readlink(path)!r}, which is not there. Restore that, or remove the link."
     else:
         if stat.S_ISREG(status.st_mode) or (or_folder and stat.S_ISDIR(status.st_mode)):
             return File(path, status.st_size, status.st_mtime_ns)
         if stat.S_ISDIR(status.st_mode):
-            why, remedy = "it is a folder", "Name the files in it, or move it away."
+            why = "it is a folder. Name the files in it, or move it away."
         else:
-            why, remedy = "it is a pipe or a device", "Save its bytes to a file, and name that."
-    failure = error(f"{path!r} cannot be opened: {why}. {remedy}")
-    if isinstance(failure, OSError):
-        failure.strerror = why
-    raise failure
+            why = "it is a pipe or a device. Save its bytes to a file, and name that."
+    raise error(f"{path!r} cannot be opened: {why}")
 
 
 def stream(file: File, start: int = 0, stop: int = -1) -> Generator[bytes, None, None]:
