@@ -311,6 +311,8 @@ def test_what_cannot_work_is_refused(runs, transformers, data, tmp_path, monkeyp
     trainer = runs.make(runs.whisper(), tmp_path, options={"features": None})
     with pytest.raises(td.ConfigError, match="the batch has waveforms"):
         trainer.predict(runs.speech(data))
+    with pytest.raises(td.ConfigError, match=r"takes 4 mels.*WhisperLogMel\(4\)"):
+        runs.make(runs.whisper(), tmp_path, options={"features": td.WhisperLogMel(128)}).predict(runs.speech(data))
     with pytest.raises(td.ConfigError, match="needs each batch as a dict, got a tuple"):
         trainer.predict(td.TarredAudioToCharDataset(data, data / "tarred_audio_manifest.json", ["a"], 16000))
     with pytest.raises(td.ConfigError, match="takes none of"):

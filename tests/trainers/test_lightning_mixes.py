@@ -138,3 +138,30 @@ def test_attach_to_nemo_is_as_strict_as_the_trainers_callback(section, strict):
     with pytest.raises(td.StateError) if strict else contextlib.nullcontext():
         callback.on_train_start(running, model)
     assert model._train_dl.steps_left == (6 if strict else 4)
+
+
+@pytest.mark.parametrize(("interval", "expected"), [(4, [4, 10, 16]), (10, [10, 20])])
+def test_attach_to_nemo_counts_a_long_validation_interval_across_epochs(section, interval, expected):
+    validated = []
+
+    class Model(peer("lightning").LightningModule):
+        cfg = OmegaConf.create({"train_ds": section})
+        _train_dl = None
+
+        def training_step(self, batch):
+            return torch.zeros((), requires_grad=True)
+
+        def validation_step(self, batch):
+            validated.append(self.global_step)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0)
+
+    model = Model()
+    model.trainer = trainer_with(td.ResumeCallback(), max_steps=20, val_check_interval=interval)
+    with pytest.raises(ValueError, match="takes a NeMo model, got Trainer"):
+        td.attach_to_nemo(model.trainer)
+    td.attach_to_nemo(model)
+    assert len(model._train_dl) == 6
+    model.trainer.fit(model, model._train_dl, [[0]])
+    assert validated == expected

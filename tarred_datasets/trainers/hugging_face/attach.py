@@ -11,7 +11,7 @@ from tarred_datasets.errors import ConfigError
 try:
     import transformers
 except ImportError as error:
-    raise ImportError("This needs transformers: install the package's 'hf' extra, and accelerate.") from error
+    raise ImportError("This needs transformers: install the package's 'hf' extra.") from error
 
 from tarred_datasets.trainers.hugging_face.checkpoints import Checkpointing
 from tarred_datasets.trainers.hugging_face.evaluation import Evaluating
@@ -38,7 +38,7 @@ def attach_to_trainer(
     sample once. Predictions come in the dataset's order, and `predict(...).keys` names them. The model gets a batch's
     `audio` as its main input, `tokens` as `labels`, and whatever else it takes by name.
 
-    It needs accelerate, and transformers 5.6 or a later 5.x.
+    It needs the `hf` extra, with transformers 5.6 or a later 5.x.
 
     Args:
         trainer: The trainer, which is changed in place. Its datasets that are not ours are left to it.

@@ -84,11 +84,18 @@ class ModelInputs:
                 "The model takes input_features, but the batch has waveforms. Give attach_to_trainer features=, such "
                 "as td.WhisperLogMel()."
             )
+        mels = getattr(self._config, "num_mel_bins", None)
+        is_whisper = getattr(self._config, "model_type", None) == "whisper"
+        if is_whisper and audio.shape[1] != mels:
+            raise ConfigError(
+                f"This Whisper takes {mels} mels, but the batch's features have the shape {tuple(audio.shape)}. Give "
+                f"attach_to_trainer features=td.WhisperLogMel({mels})."
+            )
         lengths = inputs.get(lengths_name("audio"))
         # Beside input_ids the mask is that of the text, and wav2vec2 with group norm was trained without one.
         wants_mask = "input_ids" not in inputs and getattr(self._config, "feat_extract_norm", None) != "group"
         if lengths is not None and wants_mask and "attention_mask" in self._taken:
-            has_time_last = audio.shape[1] == getattr(self._config, "num_mel_bins", None)
+            has_time_last = audio.shape[1] == mels
             inputs.setdefault("attention_mask", _within(lengths, audio.shape[-1 if has_time_last else 1]).long())
 
     def _find_labels(self, inputs: dict[str, Any]) -> None:
