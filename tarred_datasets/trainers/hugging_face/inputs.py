@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from tarred_datasets.engine.collation.dicts import lengths_name
+from tarred_datasets.engine.collation.padding import IGNORED
 from tarred_datasets.errors import ConfigError
-
-IGNORED = -100
-"""The label that losses pass over, and the padding of predictions."""
 
 _AUDIO_INPUTS = ("input_features", "input_values")
 # Models take these through **kwargs, so no signature names them.

@@ -12,7 +12,8 @@ from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_pt_utils import find_batch_size
 
-from tarred_datasets.trainers.hugging_face.inputs import IGNORED, bare_model
+from tarred_datasets.engine.collation.padding import IGNORED
+from tarred_datasets.trainers.hugging_face.inputs import bare_model
 
 
 class LossUnit:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers.trainer_pt_utils import nested_numpify
 
+from tarred_datasets.engine.collation.padding import IGNORED
 from tarred_datasets.errors import ConfigError
-from tarred_datasets.trainers.hugging_face.inputs import IGNORED
 
 
 class BatchOutput(NamedTuple):
