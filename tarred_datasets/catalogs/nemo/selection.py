@@ -40,7 +40,7 @@ class Selection(Sequence[Item]):
         self._sorted = sort_by_duration and not indexed  # NeMo does not sort an indexed collection either.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "lines"}
+        return {name: value for name, value in vars(self).items() if name != "_lines"}
 
     def __len__(self) -> int:
         return int(self.kept.tally.rows.sum())
@@ -51,8 +51,8 @@ class Selection(Sequence[Item]):
     def __getitem__(self, index: slice) -> list[Item]: ...
     def __getitem__(self, index: int | slice) -> Item | list[Item]:
         if isinstance(index, slice):
-            return [self._entry(Line(self.manifest, line)) for line in self.lines[index].tolist()]
-        return self._entry(Line(self.manifest, int(self.lines[index])))
+            return [self._entry(Line(self.manifest, line)) for line in self._lines[index].tolist()]
+        return self._entry(Line(self.manifest, int(self._lines[index])))
 
     @property
     def filtered(self) -> dict[str, int]:
@@ -64,7 +64,7 @@ class Selection(Sequence[Item]):
         return {reason: int(counts.sum()) for reason, counts in self.kept.dropped.items()}
 
     @cached_property
-    def lines(self) -> NDArray[np.int32]:
+    def _lines(self) -> NDArray[np.int32]:
         """Each entry's number among all lines of the manifests, counted from 0."""
         lines = self.kept.all()
         return lines[np.argsort(self.manifest.listing.durations[lines], kind="stable")] if self._sorted else lines
@@ -84,6 +84,6 @@ class Selection(Sequence[Item]):
     @cached_property
     def _indices_by_file_id(self) -> dict[str, list[int]]:
         file_id, found = self.manifest.field[FILE_ID], defaultdict(list)
-        for index, line in enumerate(self.lines.tolist()):
+        for index, line in enumerate(self._lines.tolist()):
             found[file_id(line)].append(index)
         return dict(found)
