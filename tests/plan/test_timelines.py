@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 
 import pytest
-from made_up import Cluster, force_large, made_up, samples_of
+from made_up import Cluster, assert_laps_in_order, force_large, made_up, samples_of
 
 import tarred_datasets as td
 
@@ -54,6 +54,13 @@ def test_a_run_by_steps_goes_on_by_epochs_with_the_rest_of_its_lap(caps, steps):
         seen += samples_of(by_epochs.run())
     assert Counter(seen) == dict.fromkeys(dataset.samples, lap + 1)
     assert by_epochs.loaders[0].consumed()[None]["samples"] == len(seen)
+
+
+def test_laps_stay_apart_when_a_run_by_steps_goes_on_under_a_padded_cap():
+    dataset = made_up("a", 7, 13)
+    first = Cluster(dataset, 2, steps=1000, **CAPS[0])
+    seen = first.run(120)
+    assert_laps_in_order(seen + Cluster(dataset, 2, first.state(), steps=1000, **CAPS[1]).run(30), [dataset])
 
 
 def test_a_state_loads_where_zlib_packs_the_same_places_into_other_bytes(monkeypatch):

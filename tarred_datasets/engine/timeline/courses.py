@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from tarred_datasets.engine.timeline.base import Consumed, Steps
 from tarred_datasets.engine.timeline.epochs import no_steps
 from tarred_datasets.engine.timeline.makeup import Makeup
-from tarred_datasets.plan.course.changes import with_rounds_returned, with_seed
+from tarred_datasets.plan.course.changes import with_later_laps_returned, with_rounds_returned, with_seed
 from tarred_datasets.plan.course.consumption import Consumption
 from tarred_datasets.plan.course.course import Course
 from tarred_datasets.plan.course.itinerary import Itinerary, Mark
@@ -60,7 +60,10 @@ class Journey:
         """Where a course that is under way goes on, or else where a new one starts."""
         if underway is not None and underway.goes_on_for(seat):
             return underway.mark
-        return Mark(with_seed(with_rounds_returned(now, self.surveyor), seat.setup.order_seed, self.surveyor.corpora))
+        corpora, now = self.surveyor.corpora, with_rounds_returned(now, self.surveyor)
+        if self.steps and corpora.is_one_dataset and not (seat.setup.by_count or self.makeup.is_sampled):
+            now = with_later_laps_returned(now, self.surveyor)  # Sorting by length would put a row's uses together.
+        return Mark(with_seed(now, seat.setup.order_seed, corpora))
 
     @property
     def _head_start(self) -> float:
