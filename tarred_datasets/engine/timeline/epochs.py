@@ -120,7 +120,7 @@ class Epochs:
         sources, setup = self.makeup.sources, steps.setup
         total = 0 if setup.replicate and self.history else steps.surplus  # There it differs from rank to rank.
         if total and len(sources.sources) > 1 and not setup.replicate and self.makeup.recipe.size < sizes.LARGE:
-            numbers = np.searchsorted(sources.starts, steps.surplus_draws() % sources.rows, side="right") - 1
+            numbers = sources.numbers(steps.surplus_draws())
             return np.bincount(numbers, minlength=len(sources.sources)) * (1 if total > 0 else -1)
         return np.multiply(apportion(abs(total), self.makeup.recipe.shares), 1 if total > 0 else -1)
 
