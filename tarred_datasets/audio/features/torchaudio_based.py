@@ -59,18 +59,10 @@ class KaldiFbank(nn.Module):
 class AudioToMFCCPreprocessor(nn.Module):
     """Mel-frequency cepstral coefficients, from NeMo's arguments. It needs the `torchaudio` extra.
 
-    A clip's features do not depend on the other clips of its batch.
+    A clip's features do not depend on the other clips of its batch. The arguments from `sample_rate` to `highfreq`,
+    which set the frames and the edges of the bands, are those of `td.AudioToMelSpectrogramPreprocessor`.
 
     Args:
-        sample_rate: The rate of the audio, in Hz. Nothing is resampled here.
-        window_size: The length of a frame in seconds. It must be None if `n_window_size` is given.
-        window_stride: The seconds from one frame to the next. It must be None if `n_window_stride` is given.
-        n_window_size: The length of a frame in samples.
-        n_window_stride: The samples from one frame to the next.
-        window: "hann", "hamming", "blackman", "bartlett", or "none" or None for a rectangle.
-        n_fft: The size of the Fourier transform. By default it is the smallest power of two that holds a frame.
-        lowfreq: The lower edge of the mel bands, in Hz.
-        highfreq: Their upper edge, by default half of `sample_rate`.
         n_mels: The number of mel bands.
         n_mfcc: The number of coefficients to keep, which is at most `n_mels`.
         dct_type: The type of the cosine transform. torchaudio has only type 2.
