@@ -13,6 +13,7 @@ from tarred_datasets.engine.deferred import Array, realise
 from tarred_datasets.engine.rows import Rows
 from tarred_datasets.errors import DecodeError
 from tarred_datasets.storage.files import OpenFiles
+from tarred_datasets.storage.forgetful import Forgetful
 from tarred_datasets.storage.patterns import Paths
 
 OpenClips = Callable[[Paths, Paths | None, float | None], Rows]
@@ -21,7 +22,8 @@ OpenClips = Callable[[Paths, Paths | None, float | None], Rows]
 A row's members are one clip: its file, or that of each of its channels.
 """
 
-_REMEMBERED = 1 << 17  # More clips than the usual noise corpora have, in about 30 MB.
+_MOST_BYTES = 32 << 20  # The measures of more clips than the usual noise corpora have.
+_BYTES_PER_MEASURE = 256
 
 
 class Bank:
@@ -33,7 +35,7 @@ class Bank:
         if not manifest:
             raise ValueError("a manifest path must be given for the clips to add")
         self._rows = open_clips(manifest, tars or None, min_duration)
-        self._measured: dict[tuple[int, int, int], tuple[int, Any]] = {}
+        self._measured = Forgetful[tuple[int, int, int], tuple[int, Any]](_MOST_BYTES)
 
     def pick(self, rng: np.random.Generator) -> int:
         return int(rng.integers(len(self._rows)))
@@ -45,10 +47,8 @@ class Bank:
         """The clip's frames, and the level of its first channel. They are kept, so that later uses read only a part."""
         key = (row, segment.sample_rate, segment.num_channels)
         if key not in self._measured:
-            if len(self._measured) >= _REMEMBERED:
-                self._measured.clear()
             clip = self.whole(row, segment)
-            self._measured[key] = len(clip), Segment(clip, segment.sample_rate).rms_db[0]
+            self._measured.remember(key, (len(clip), Segment(clip, segment.sample_rate).rms_db[0]), _BYTES_PER_MEASURE)
         return self._measured[key]
 
     def part(self, row: int, segment: Segment, start: int, frames: int) -> Array:

@@ -3,6 +3,7 @@
 from typing import Generic, TypeVar
 
 from tarred_datasets.storage.files import OpenFiles
+from tarred_datasets.storage.forgetful import Forgetful
 from tarred_datasets.storage.member import Member
 
 _Value = TypeVar("_Value")
@@ -15,20 +16,14 @@ class Remembered(Generic[_Value]):
     """A value for each member, which threads share and so must not change. All are forgotten when it is full."""
 
     def __init__(self) -> None:
-        self._values: dict[object, _Value] = {}
-        self._bytes = 0
+        self._values = Forgetful[object, _Value](_MOST_BYTES)
 
     def get(self, member: Member) -> _Value | None:
         return self._values.get(_identity(member))
 
     def put(self, member: Member, value: _Value, size: int) -> None:
-        if (identity := _identity(member)) is None:
-            return
-        if self._bytes > _MOST_BYTES:
-            self._values.clear()
-            self._bytes = 0
-        self._bytes += _BYTES_PER_MEMBER + size
-        self._values[identity] = value
+        if (identity := _identity(member)) is not None:
+            self._values.remember(identity, value, _BYTES_PER_MEMBER + size)
 
 
 def _identity(member: Member) -> object:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tarred_datasets.audio.decoders.base import HEAD
 from tarred_datasets.audio.decoders.pcm import extent, headers
 from tarred_datasets.errors import DecodeError
+from tarred_datasets.storage.forgetful import Forgetful
 from tarred_datasets.storage.member import Member
 
 _FORMAT = struct.Struct("<HHIIHH")
@@ -14,12 +15,11 @@ _SIZE = struct.Struct("<I")
 PCM, FLOAT = 1, 3
 _STANDARD_GUID_TAIL = bytes.fromhex("000000001000800000aa00389b71")
 _ENCODINGS = {(PCM, 1), (PCM, 2), (PCM, 3), (PCM, 4), (FLOAT, 4), (FLOAT, 8)}
-_MOST_REMEMBERED = 256
 
 _Layout = tuple[int, int, tuple[int, int]]  # The rate, the channels and the encoding.
 
 # The clips of a corpus share a few headers, but for the two sizes. The keys are the bytes between those.
-_layouts: dict[bytes, _Layout] = {}
+_layouts = Forgetful[bytes, _Layout](256 * HEAD)
 
 
 class Wav(NamedTuple):
@@ -61,9 +61,7 @@ def _walk(member: Member, head: bytes) -> Wav | None:
     if header is None or (layout := _layout(header.fmt)) is None:
         return None
     if head.startswith(b"RIFF") and header.start <= len(head):
-        if len(_layouts) >= _MOST_REMEMBERED:
-            _layouts.clear()
-        _layouts[head[8 : header.start - 4]] = layout
+        _layouts.remember(head[8 : header.start - 4], layout, HEAD)
     rate, channels, encoding = layout
     samples = extent.measure(member, header)
     frames, held = samples.lengths(samples.size // (channels * encoding[1]))
