@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tarred_datasets.errors import ConfigError
+from tarred_datasets.formats.text_files import read_text
 
 _PROBE = "a 1"
 
@@ -125,7 +126,10 @@ def _load(name: str) -> Any:
             return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if name.endswith(".json"):
             return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-        pieces = tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(name, lowercase=False).to_str())
+        # The library's own reader would take a BOM for a part of the first piece, which is usually [PAD].
+        lines = read_text(name, error=ConfigError).removesuffix("\n").split("\n")
+        vocabulary = {line.rstrip(): index for index, line in enumerate(lines)}
+        pieces = tokenizers.Tokenizer.from_str(tokenizers.BertWordPieceTokenizer(vocabulary, lowercase=False).to_str())
         roles = {f"{role}_token": f"[{role.upper()}]" for role in ("cls", "sep", "pad", "unk")}
         return transformers.PreTrainedTokenizerFast(tokenizer_object=pieces, **roles)
     except Exception as error:  # The tokenizers library raises plain exceptions.

@@ -208,3 +208,12 @@ def test_a_translation_models_tokenizer_is_told_the_language_of_the_text(tmp_pat
     for row, message in [(2, "no language 'xx'"), (3, "needs 'lang' on the line")]:
         with pytest.raises(td.ManifestError, match=message):
             dataset[row]
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_wordpiece_vocabulary_has_its_ids_however_it_was_saved(tmp_path, encoding, newline):
+    peer("transformers")
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\nsee\n##s\n", encoding, newline=newline)
+    tokenizer = td.HuggingFaceTokenizer(tmp_path / "vocab.txt")
+    assert (tokenizer.pad_id, tokenizer.vocab_size, tokenizer.text_to_ids("sees")) == (0, 6, [4, 5])
+    assert tokenizer.ids_to_text([4, 5, -100]) == "sees"
