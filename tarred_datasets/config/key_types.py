@@ -18,7 +18,7 @@ _BY_TYPE: list[tuple[Any, str]] = [
         "clean reverse_lang_direction multilingual shared_tokenizer use_lhotse use_bucketing perturb_speed rir_enabled "
         "multi_config use_multimodal_sampling concatenate_samples metadata_only lowpass_enabled compression_enabled "
         "clipping_enabled keep_excessive_supervisions bucketing_2d_strict_mode pretokenize force_finite "
-        "cuda_expandable_segments verify_checksums cu_seqlens with_index enable_chunking",
+        "cuda_expandable_segments verify_checksums cu_seqlens with_index enable_chunking defer_setup",
     ),
     (
         int,

@@ -28,8 +28,8 @@ LOADER_KEYS = names(
 )
 CONCAT_KEYS = names("concat_sampling_technique concat_sampling_temperature concat_sampling_probabilities")
 COMMON = Keys(
-    DATASET_KEYS | LOADER_KEYS | names("kind name seed shuffle"),
-    names("val_loss_idx test_loss_idx val_dl_idx test_dl_idx embedding_dir defer_setup"),
+    DATASET_KEYS | LOADER_KEYS | names("kind name seed shuffle defer_setup"),  # NeMo's model reads the last.
+    names("val_loss_idx test_loss_idx val_dl_idx test_dl_idx embedding_dir"),
 )
 
 
