@@ -27,7 +27,7 @@ Example:
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from tarred_datasets.audio.augment.augmentor import AudioAugmentor as AudioAugmentor

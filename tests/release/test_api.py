@@ -99,8 +99,9 @@ def test_nothing_is_public_without_being_listed():
     assert sorted(set(interface()) - set(listed())) == []
 
 
-def test_the_released_list_is_as_it_was_released():
-    assert hashlib.sha256((LISTS / "0.1.0.txt").read_bytes()).hexdigest()[:16] == "b16a2089b77ff490"
+@pytest.mark.parametrize(("release", "digest"), [("0.1.0", "b16a2089b77ff490"), ("0.2.0", "7412c1cafa143a89")])
+def test_a_released_list_is_as_it_was_released(release, digest):
+    assert hashlib.sha256((LISTS / f"{release}.txt").read_bytes()).hexdigest()[:16] == digest
 
 
 @pytest.mark.parametrize(

@@ -6,22 +6,23 @@ import pytest
 from helpers import ROOT
 from resumed_runs import RUNS, following, stopped
 
-FOLDER = ROOT / "tests/fixtures/runs_0.1.0"
-RECORDED = json.loads((FOLDER / "runs.json").read_text())
+FOLDERS = {release: ROOT / f"tests/fixtures/runs_{release}" for release in ("0.1.0", "0.2.0")}
+RECORDED = {release: json.loads((folder / "runs.json").read_text()) for release, folder in FOLDERS.items()}
+CASES = [(release, name) for release, runs in RECORDED.items() for name in runs]
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*repeats")
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_a_released_state_resumes_on_its_own_set_up_and_on_another(name):
-    run, recorded = RUNS[name], RECORDED[name]
-    dataset = run.dataset(FOLDER / "data")
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_a_released_state_resumes_on_its_own_set_up_and_on_another(release, name):
+    run, recorded = RUNS[name], RECORDED[release][name]
+    dataset = run.dataset(FOLDERS[release] / "data")
     assert following(dataset, run.legs[-1], recorded["state"]) == recorded["same"]
     assert following(dataset, run.elsewhere, recorded["state"]) == recorded["elsewhere"]
 
 
-@pytest.mark.parametrize("name", RECORDED)
-def test_a_seed_keeps_its_released_batches(name):
+@pytest.mark.parametrize(("release", "name"), CASES)
+def test_a_seed_keeps_its_released_batches(release, name):
     run = RUNS[name]
-    dataset = run.dataset(FOLDER / "data")
-    assert following(dataset, run.legs[-1], stopped(dataset, run.legs)) == RECORDED[name]["same"]
+    dataset = run.dataset(FOLDERS[release] / "data")
+    assert following(dataset, run.legs[-1], stopped(dataset, run.legs)) == RECORDED[release][name]["same"]
