@@ -116,7 +116,7 @@ def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
         is_metadata = urls.base_name(files[0]).startswith("metadata")
         metadata, manifest = (files[0], None) if is_metadata else (None, text or dataset)
         homes = list(dict.fromkeys(urls.parent(file).removesuffix("/sharded_manifests") for file in files))
-        dataset = homes[0] if is_metadata or len(homes) == 1 else homes
+        dataset = homes[0] if len(homes) == 1 else homes
     elif text and (buckets := glob.glob(os.path.join(glob.escape(text), "bucket[0-9]*/"))):
         dataset = sorted(buckets, key=natural_key)
     shards = find_shards(dataset, storage)

@@ -202,8 +202,9 @@ def test_durations_that_fit_no_corpus_leave_the_order_alone(tmp_path):
     assert lengths(dataset(tars, manifests)) == frames
 
 
-def test_several_manifests_as_data_each_bring_the_tars_beside_them(tmp_path):
+@pytest.mark.parametrize("file", ["m.json", "metadata.jsonl"])
+def test_several_manifests_as_data_each_bring_the_tars_beside_them(tmp_path, file):
     _, lines, frames = two_corpora(tmp_path, {"a": "xy", "b": "xy"})
-    manifests = [write_lines(tmp_path / name / "m.json", lines[name]) for name in "ab"]
-    for data in (manifests, f"{tmp_path}/{{a,b}}/m.json", f"{tmp_path}/*/m.json"):
+    manifests = [write_lines(tmp_path / name / file, lines[name]) for name in "ab"]
+    for data in (manifests, f"{tmp_path}/{{a,b}}/{file}", f"{tmp_path}/*/{file}"):
         assert_each_has_its_own_clip(data, None, frames)
