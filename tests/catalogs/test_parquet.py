@@ -293,6 +293,7 @@ def test_a_list_of_clips_is_a_clip_with_channels(tmp_path):
     path = write(tmp_path / "a.parquet", {"mics": [[clip(7), clip(14)]], "audio": [clip(0)]})
     (sample,) = speech(path, audio={"mics": "mics"}, channel_selector=None)
     np.testing.assert_array_equal(sample["mics"], np.column_stack([samples(7), samples(14)]))
+    np.testing.assert_array_equal(speech(path, audio={"far": "mics.1"})[0]["far"], samples(14))
 
 
 @pytest.mark.slow

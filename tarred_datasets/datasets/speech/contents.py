@@ -179,9 +179,10 @@ def _require_columns(wanted: Wanted, rows: ListedRows, parts: bool) -> None:
         if isinstance(source, str):
             require_column(rows, source, "costs")
     for key in wanted.clip_keys:
+        column = key.rpartition(".")[0]  # One clip of a list is named as in "mics.1".
         if rows.catalog.lines_name_clips:
             require_column(rows, key, "audio")
-        elif (declared := rows.manifest.clips) and key not in declared:
+        elif (declared := rows.manifest.clips) and key not in declared and column not in declared:
             raise ManifestError(
                 f"No line of {rows.manifest.name} has a clip under {key!r}, which `audio` names. "
                 f"{arguments.nearest(key, declared)}"
