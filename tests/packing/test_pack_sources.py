@@ -230,6 +230,25 @@ def test_a_dataset_for_training_is_refused_at_once(tmp_path):
     assert td.pack((own | {"sample_rate": RATE} for own in dataset), tmp_path / "out", workers=1).samples == 2
 
 
+def test_a_loader_is_refused_at_its_first_batch_unless_that_is_a_sample(tmp_path):
+    corpus(tmp_path / "data", [4])
+    dataset = td.AudioDataset(tmp_path / "data", sample_rate=RATE)
+    with pytest.raises(ValueError, match=r"A Loader gives batches .* Give the paths that it reads") as refusal:
+        td.pack(td.Loader(dataset, batch_size=2, num_workers=0), tmp_path / "out")
+    assert "sample 1" not in str(refusal.value)
+    singly = td.Loader(dataset, batch_size=1, num_workers=0, collate_fn=lambda own: own[0] | {"sample_rate": RATE})
+    assert td.pack(singly, tmp_path / "out", workers=1).samples == 4
+
+
+def test_an_argument_for_another_kind_of_source_gives_a_warning(tmp_path):
+    corpus(tmp_path / "data", [2])
+    with pytest.warns(UserWarning, match="columns is ignored .* use rename"):
+        assert td.pack(tmp_path / "data", tmp_path / "a", columns=["audio"], workers=1).samples == 2
+    samples = [{"audio": np.zeros(RATE, np.float32), "sample_rate": RATE, "text": "a"}]
+    with pytest.warns(UserWarning, match="manifest is ignored .* paths of tars"):
+        assert td.pack(samples, tmp_path / "b", manifest="train.json", workers=1).samples == 1
+
+
 @pytest.mark.slow
 def test_a_hugging_face_dataset_keeps_its_bytes(tmp_path, clips):
     datasets = peer("datasets")

@@ -199,8 +199,10 @@ def pack(
         staged = StagedAudio(folder, dry_run, share, stack)
         gathered = Gathered(dict(rename or {}), _names(drop), _names(keep_paths), clips, Finder(data_root), staged)
         if isinstance(source, Catalog) or _is_paths(source):
+            _warn_if_given("columns", columns, "names the fields of tuples. To rename a file's columns, use rename")
             gather_files(source, manifest, storage, gathered, run_commands, skip_bad)
         else:
+            _warn_if_given("manifest", manifest, "goes with the paths of tars. Put its fields into the samples")
             gather_samples(source, columns, gathered)
         if only_manifests:
             gathered.further.leave_paths_as_text()
@@ -227,6 +229,11 @@ def pack(
     manifests = [job.folder / job.manifest for job in jobs]
     listed = manifests if buckets_num > 1 else manifests[0]
     return Packed(shards, listed, samples, hours, dict(gathered.filtered), finished, sorted(clips.further_keys))
+
+
+def _warn_if_given(name: str, value: object, purpose: str) -> None:
+    if value is not None:
+        warnings.warn(f"{name} is ignored for this source, since it {purpose}.", stacklevel=3)
 
 
 def _names(given: Iterable[str]) -> set[str]:

@@ -37,6 +37,12 @@ def gather_samples(source: Any, columns: Sequence[str] | None, gathered: Gathere
             record = gathered.renamed(_named(sample, columns))
             if not gathered.skips(record):
                 _add(record, number, place, gathered)
+        # A Loader, whose class would import torch. Its collate_fn may make each batch a sample, so one is tried.
+        if number == 0 and gathered.faults and hasattr(type(source), "steps_left"):
+            raise ValueError(
+                "A Loader gives batches for training, and its first cannot be packed as a sample. Give the paths that "
+                f"it reads, or dicts with 'audio' and 'sample_rate'. The fault was in {gathered.faults[0]}"
+            )
 
 
 def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
