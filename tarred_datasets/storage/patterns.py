@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -229,7 +230,24 @@ def _count(pattern: str) -> int:
 
 def _glob(name: str) -> list[str]:
     folder, rest = _existing_folder(name)
+    if locked := sorted(set(_locked_folders(glob.escape(folder), rest)), key=natural_key):
+        # It is no error, since the root of many a disk has a lost+found that only root may read.
+        warnings.warn(
+            f"{name!r} passes over {len(locked)} folder(s) that may not be read, the first being {locked[0]!r}. Check "
+            "the permissions, or narrow the pattern.",
+            stacklevel=1,
+        )
     return sorted(glob.glob(glob.escape(folder) + rest, recursive=True), key=natural_key)
+
+
+def _locked_folders(start: str, pattern: str) -> Iterator[str]:
+    """The folders on the pattern's way that `glob` takes for empty, since it may not look into them."""
+    parts = pattern.split("/")
+    for depth in range(1, len(parts)):
+        is_listed = glob.has_magic(parts[depth]) or parts[depth - 1] == "**"
+        needed = os.R_OK | os.X_OK if is_listed else os.X_OK
+        folders = glob.iglob(start + "/".join(parts[:depth]) + "/", recursive=True)
+        yield from (folder for folder in folders if not os.access(folder, needed, effective_ids=True))
 
 
 def _literal(path: str, kind: Kind) -> list[str]:

@@ -72,3 +72,14 @@ def test_a_file_in_the_place_of_a_folder_to_write_to_is_named(tmp_path):
         Cache(path).text("key", os.mkdir)
     with pytest.raises(td.ShardError, match=r"list\.json cannot be read: Not a directory"):
         next(iter(td.watch(tmp_path, state_dir=path)))
+
+
+@pytest.mark.parametrize("pattern", ["*/*.tar", "*/a.tar", "**/*.tar"])
+def test_a_glob_names_a_subfolder_that_it_may_not_read(tmp_path, monkeypatch, pattern):
+    for name in ("open", "shut"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.tar").touch()
+    tmp_path.chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    with locked(tmp_path / "shut"), pytest.warns(UserWarning, match=r"passes over 1 folder.* being 'shut/'"):
+        assert expand(pattern, SHARDS) == [str(tmp_path / "open" / "a.tar")]
