@@ -88,7 +88,12 @@ class Schedule:
         return {}
 
     def notices(self) -> dict[str, str]:
-        return self.planner.notices()
+        if not self._starts_past_end:
+            return self.planner.notices()
+        return self.planner.notices() | {
+            f"past the end {self.epoch}": f"The state counts more batches than epoch {self.epoch} has, so nothing is "
+            "left of that epoch. Pass what state_dict() returned, unchanged."
+        }
 
     @property
     def drops(self) -> int:
@@ -133,6 +138,14 @@ class Schedule:
             return _undelivered(self._deal, Phase(self.setup, self._deal.steps * self.setup.streams), self._stream)
         draws = np.concatenate([self._stream(number).draws for number in range(self.setup.streams)])
         return draws[draws // self.planner.population.rows >= REPEAT]
+
+    @property
+    def _starts_past_end(self) -> bool:
+        """Whether the epoch's first phase has delivered more than its whole plan, which no run can have done."""
+        if len(self) or not (history := self.history(0)):
+            return False
+        setup, delivered, _ = history[0]
+        return delivered > self.planner.under(setup).steps * setup.streams
 
     @property
     def _is_uneven(self) -> bool:

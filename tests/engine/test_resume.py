@@ -240,3 +240,25 @@ def test_a_mix_resumes_when_one_more_source_gets_a_transform(tmp_path):
     resumed = td.Loader(td.Mix([transformed, transformed]), batch_size=4)
     resumed.load_state_dict(state)
     assert resumed.steps_left == 5
+
+
+@pytest.mark.parametrize("batch_size", [8, 5])
+def test_a_count_past_the_end_of_the_epoch_is_warned_of(data, batch_size):
+    state = after(td.Loader(data.dataset(), batch_size=8), 1)[1]
+    state["segments"][0][0] = 11
+    loader = td.Loader(data.dataset(), batch_size=batch_size)
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match="more batches than epoch 0 has"):
+        assert (list(loader), loader.epoch) == ([], 1)
+
+
+def test_an_epoch_as_large_as_a_clock_in_nanoseconds_is_resumed_or_refused(data):
+    mix = td.Mix([data.dataset(), data.dataset()], [1, 2])
+    loader, resumed = (td.Loader(mix, batch_size=8, shuffle=True) for _ in range(2))
+    loader.set_epoch(10**18)
+    batches, _ = after(loader, 3)
+    resumed.load_state_dict(after(loader, 1)[1])
+    assert after(resumed, 2)[0] == batches[1:]
+    course = td.Loader(td.Mix({"a": data.dataset(), "b": data.dataset()}, [1, 2]), batch_size=8)
+    with pytest.raises(ValueError, match="epoch must be at most"):
+        course.set_epoch(10**18)

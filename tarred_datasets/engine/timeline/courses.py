@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tarred_datasets.engine.timeline.base import Consumed, Steps
-from tarred_datasets.engine.timeline.epochs import no_steps
+from tarred_datasets.engine.timeline.epochs import last_countable_epoch, no_steps
 from tarred_datasets.engine.timeline.makeup import Makeup
 from tarred_datasets.plan.course.changes import with_later_laps_returned, with_rounds_returned, with_seed
 from tarred_datasets.plan.course.consumption import Consumption
@@ -115,6 +115,8 @@ class Courses:
         return self.at_epoch(epoch).pass_for(seat)
 
     def at_epoch(self, epoch: int) -> "Courses":
+        if not self.journey.steps and epoch > (last := last_countable_epoch(self.makeup.recipe.size)):
+            raise ValueError(f"epoch must be at most {last:,} for this dataset, got {epoch}. To reshuffle, use seed.")
         return replace(self, target=epoch)
 
     def after(self, seat: Seat, steps: Steps, taken: int) -> "Courses":

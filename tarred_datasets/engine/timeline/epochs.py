@@ -67,6 +67,8 @@ class Epochs:
         # In the middle of a large epoch, listing what every rank has had would take long and make the state large.
         if makeup.mix is None or (makeup.sources.rows >= sizes.LARGE and history and not seat.setup.replicate):
             return state
+        if self.epoch > last_countable_epoch(makeup.recipe.size):
+            return state
         return state._replace(places=self.places(seat, steps, taken, state))
 
     def places(self, seat: Seat, steps: Schedule, taken: int, state: State) -> Places:
@@ -131,6 +133,11 @@ class Epochs:
         if not (planner := self._planners[setup]).steps:
             raise no_steps(planner.population.size, setup)
         return planner
+
+
+def last_countable_epoch(samples: int) -> int:
+    """Places count a run's samples in 64-bit integers, and need room to look ahead."""
+    return (1 << 62) // max(samples, 1)
 
 
 def no_steps(samples: int, setup: Setup) -> ConfigError:
