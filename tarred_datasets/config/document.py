@@ -68,7 +68,9 @@ class Document:
             for part in path:
                 parent = parent and parent.child(part)
             if parent and last in parent.keys:
-                if (section := parent.child(last)) is None and (value := parent.as_written(last)):
+                section = parent.child(last)
+                value = parent.as_written(last) if section is None else None
+                if value and str(value).lower() not in ("none", "null"):  # YAML reads Python's None as text.
                     raise parent.error(
                         f"{last} must hold keys and values, or be null, but is a {type(value).__name__}. For several "
                         "sets, give one section a list of manifests."

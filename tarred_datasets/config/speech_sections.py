@@ -19,7 +19,9 @@ from tarred_datasets.datasets.speech.denoising import RepeatToOneSecond
 from tarred_datasets.datasets.speech.featurizer import WaveformFeaturizer
 from tarred_datasets.engine.dataset import Dataset
 from tarred_datasets.engine.loader.loader import Loader, with_sources_apart
+from tarred_datasets.errors import ManifestError
 from tarred_datasets.plan.setup import SOURCE_ORDERS
+from tarred_datasets.storage.patterns import MANIFESTS
 
 Make = Callable[..., TarredDataset]
 
@@ -194,6 +196,15 @@ def _training_pieces(request: Request) -> list[Any] | None:
     if labels := train.peek("labels"):
         return list(labels)
     if not (manifests := train.peek("manifest_filepath")):
+        return None
+    try:
+        request.storage.find(manifests, MANIFESTS)
+    except ManifestError as error:  # A model is often scored where its training data is not.
+        warnings.warn(
+            f"In {request.section}, the classes are numbered by its own lines, which is right only if they have all "
+            f"those of train_ds. To be sure, give labels. The training manifest was not found: {error}",
+            stacklevel=1,
+        )
         return None
     kept = ASRSpeechLabel(
         read_manifest(manifests, request.storage),

@@ -49,7 +49,10 @@ class File(NamedTuple):
 
 
 def describe(path: str, error: type[TarredError] = ShardError, or_folder: bool = False) -> File:
-    """A local file as it is now. Raise `error` for anything else, since a pipe or a device would pass for empty."""
+    """A local file as it is now. Raise `error` for anything else, since a pipe or a device would pass for empty.
+
+    The null device is taken, since it is empty.
+    """
     try:
         status = os.stat(path)
     except ValueError:
@@ -59,7 +62,11 @@ def describe(path: str, error: type[TarredError] = ShardError, or_folder: bool =
         if fault.errno == errno.ENOENT and os.path.islink(path):
             why = f"it is a link to {os.readlink(path)!r}, which is not there. Restore that, or remove the link."
     else:
-        if stat.S_ISREG(status.st_mode) or (or_folder and stat.S_ISDIR(status.st_mode)):
+        if (
+            stat.S_ISREG(status.st_mode)
+            or os.path.realpath(path) == os.devnull
+            or (or_folder and stat.S_ISDIR(status.st_mode))
+        ):
             return File(path, status.st_size, status.st_mtime_ns)
         if stat.S_ISDIR(status.st_mode):
             why = "it is a folder. Name the files in it, or move it away."

@@ -229,7 +229,6 @@ def test_outside_a_dataset_rng_seeds_the_draws_and_not_the_global_generator(tmp_
         ({"gain": {"prob": 1, "min_gain_db": 1}}, td.ConfigError, "Did you mean 'min_gain_dbfs'"),
         ({"gain": {"prob": 1, "min_gain_dbfs": 11}}, td.ConfigError, "min_gain_dbfs <= max_gain_dbfs, got 11 and 10"),
         ({"noise": {"prob": 1}}, td.ConfigError, "a manifest path must be given"),
-        ({"rir_noise_aug": {"prob": 1, "rir_prob": 50}}, td.ConfigError, "rir_prob must be a number from 0 to 1"),
     ],
 )
 def test_a_wrong_config_is_named(config, error, message):

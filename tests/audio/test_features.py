@@ -54,8 +54,6 @@ def test_each_way_in_which_configs_turn_normalisation_off(off):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("normalize", "per_features"),
-        ("normalize", "Per_Feature"),
         ("normalize", True),
         ("normalize", {"fixed_mean": [0], "std": [1]}),
         ("window", "han"),
@@ -79,7 +77,7 @@ def test_a_wrong_choice_is_refused_when_torchaudios_features_are_built():
     for name, value in [("window", "han"), ("norm", "orto"), ("lowfreq", 8000)]:
         with pytest.raises(ValueError, match=f"^{name} must be"):
             td.AudioToMFCCPreprocessor(**{name: value})
-    for name, value in [("freq_width", 0.2), ("time_masks", 0.05), ("freq_masks", -2)]:
+    for name, value in [("freq_width", 0.2), ("time_masks", 0.05)]:
         with pytest.raises(ValueError, match=f"^{name} must be a whole number"):
             td.SpectrogramAugmentation(**{name: value})
 

@@ -3,6 +3,7 @@
 `shuffle_n` and the rank options are accepted for NeMo's configs. They mean nothing here, since any clip can be drawn.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from tarred_datasets import arguments
 from tarred_datasets.arithmetic import ceil_div
 from tarred_datasets.audio.augment.bank import Bank, OpenClips
-from tarred_datasets.audio.augment.base import Perturbation, checked_chance, span
+from tarred_datasets.audio.augment.base import Perturbation, span
 from tarred_datasets.audio.segment import Segment
 from tarred_datasets.engine.deferred import Array
 from tarred_datasets.storage.patterns import Paths
@@ -177,7 +178,11 @@ class RirAndNoise(Recorded):
             Impulse(open_clips, rir_manifest_path, rir_tar_filepaths, shift_impulse=True) if needs_room else None
         )
         chances = {"rir_prob": rir_prob, "noise_prob": noise_prob, "bg_noise_prob": bg_noise_prob}
-        self._chances = [checked_chance(name, chance) for name, chance in chances.items()]
+        for name, chance in chances.items():
+            if not 0 <= chance <= 1:
+                meaning = "always" if chance > 1 else "never"
+                warnings.warn(f"{name} is {chance!r}, which means {meaning}. A chance is from 0 to 1.", stacklevel=1)
+        self._chances = list(chances.values())
         self._noise_in_room = apply_noise_rir
         self._most_bursts = arguments.whole("max_additions", max_additions, 1)
         self._longest_burst = arguments.positive("max_duration", max_duration)

@@ -1,5 +1,6 @@
 """NeMo's log-mel spectrogram, with torch alone."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,7 @@ class AudioToMelSpectrogramPreprocessor(nn.Module):
         window: "hann", "hamming", "blackman", "bartlett", or "none" or None for a rectangle.
         normalize: "per_feature" gives each band of a clip a mean of 0 and a deviation of 1, and "all_features" does so
             for all bands together. A mapping with `fixed_mean` and `fixed_std` gives the values to use for each band.
-            None turns normalisation off, and so do NeMo's "NA" and "None".
+            None turns normalisation off, and so do NeMo's "NA" and "None". Any other string does so with a warning.
         n_fft: The size of the Fourier transform. By default it is the smallest power of two that holds a frame.
         preemph: The coefficient of pre-emphasis, or None for none.
         features: The number of mel bands.
@@ -202,8 +203,15 @@ def _normalisation(given: str | Mapping[str, Any] | None) -> str | Mapping[str, 
             return given
     elif not given or str(given).lower() in _OFF:
         return None
-    elif isinstance(given, str) and given in _AXES:
-        return given
+    elif isinstance(given, str):
+        if given in _AXES:
+            return given
+        warnings.warn(
+            f"normalize={given!r} turns normalisation off, as it does in NeMo. If that is meant, give None. If not, "
+            "give 'per_feature' or 'all_features'.",
+            stacklevel=3,
+        )
+        return None
     raise ValueError(
         f"normalize must be 'per_feature', 'all_features', a mapping with fixed_mean and fixed_std, or None or 'NA' "
         f"for none, got {given!r}"

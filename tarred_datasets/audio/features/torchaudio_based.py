@@ -166,9 +166,9 @@ class SpectrogramAugmentation(nn.Module):
         for name, width in (("freq_width", freq_width), ("rect_freq", rect_freq), ("rect_time", rect_time)):
             if isinstance(width, float) and 0 < width < 1:
                 raise ValueError(f"{name} must be a whole number, got {width}. Only time_width may be a fraction.")
-        self._freq_masks = arguments.whole("freq_masks", freq_masks)
-        self._time_masks = arguments.whole("time_masks", time_masks)
-        self._rect_masks = arguments.whole("rect_masks", rect_masks)
+        self._freq_masks = arguments.whole("freq_masks", freq_masks, least=None)  # Below 0 means none, as in NeMo.
+        self._time_masks = arguments.whole("time_masks", time_masks, least=None)
+        self._rect_masks = arguments.whole("rect_masks", rect_masks, least=None)
         self._freq_width = freq_width
         self._time_width = time_width
         self._rect = (rect_freq, rect_time)

@@ -128,11 +128,21 @@ class Layout:
             shard[line] = corpora.choose(manifest.file_of(line), holders)
         step = max(ceil_div(len(shared), _MEASURED_MANIFESTS), 1)
         for few in itertools.islice(shared.values(), 0, None, step):
-            self._confirm_corpus(few, shard, corpora.of_shard)
+            self._confirm_corpus(few, shard, corpora.of_shard, shared.values())
         return shard
 
-    def _confirm_corpus(self, holders: dict[int, set[int]], shard: NDArray[np.int32], corpus: list[int]) -> None:
-        """Raise if the durations of these lines of one manifest all fit another corpus, and not the one that it got."""
+    def _confirm_corpus(
+        self,
+        holders: dict[int, set[int]],
+        shard: NDArray[np.int32],
+        corpus: list[int],
+        all_few: Iterable[Iterable[int]],
+    ) -> None:
+        """Raise if the durations of these lines of one manifest all fit another corpus, and not the one that it got.
+
+        That proves nothing if the other corpus fits the manifest that it got: a copy of a corpus with longer or shorter
+        clips may have kept the original's durations. `all_few` has some lines of each manifest.
+        """
         durations, offsets = self._manifest.numbers("duration"), self._manifest.numbers("offset")
         lines = [line for line in holders if shard[line] >= 0 and durations[line] > 0 and not offsets[line] > 0]
         rivals = {line: [at for at in sorted(holders[line]) if corpus[at] != corpus[shard[line]]] for line in lines}
@@ -143,8 +153,13 @@ class Layout:
         def fits_all(own: int) -> bool:
             return all(any(self._fits(line, at) for at in rivals[line] if corpus[at] == own) for line in lines)
 
+        def is_taken(own: int) -> bool:
+            given = (line for few in all_few for line in few if shard[line] >= 0 and corpus[shard[line]] == own)
+            tried = list(itertools.islice(given, _MEASURED_LINES))
+            return bool(tried) and all(self._fits(line, shard.item(line)) for line in tried)
+
         better = next((at for at in rivals[misfit] if self._fits(misfit, at) and fits_all(corpus[at])), None)
-        if better is not None:
+        if better is not None and not is_taken(corpus[better]):
             raise ShardError(
                 f"{self._manifest.place(misfit)} goes with {self._shards[shard.item(misfit)].location} by the order "
                 f"of the manifests, but the durations are those of the namesakes in {self._shards[better].location}. "

@@ -173,7 +173,7 @@ class Loader:
         prefetch = 2 if prefetch_factor is None else arguments.whole("prefetch_factor", prefetch_factor, 1)
         if isinstance(multiprocessing_context, str):
             arguments.one_of("multiprocessing_context", multiprocessing_context, ("fork", "spawn", "forkserver"))
-        if collate_fn is not None and not callable(collate_fn):
+        if collate_fn and not callable(collate_fn):
             raise ValueError(f"collate_fn must be a function or None, got {collate_fn!r}")
 
         self._sources = dataset._sources()

@@ -69,12 +69,14 @@ def _first_line(member: Member) -> str:
 
 def _starts_as_json(member: Member, fields: Fields) -> bool:
     """Records that are broken, or spread over several lines, count too. Read as text, their syntax would be packed."""
-    lines = filter(str.strip, stream_lines(member))
-    if _is_record(first := next(lines, ""), fields):
-        return True
-    head = [first, *itertools.islice(lines, _TRIED_LINES - 1)]
-    opens_an_object = any(line.lstrip("[ \t").startswith("{") for line in head)
-    return opens_an_object and any(f'"{key.partition(".")[0]}":' in line for key in fields.keys for line in head)
+    head = list(itertools.islice(filter(str.strip, stream_lines(member)), _TRIED_LINES))
+    first, *others = head or [""]
+    names_a_key = any(f'"{key.partition(".")[0]}":' in line for key in fields.keys for line in head)
+    if _is_record(first, fields):  # Prose may start with a line such as "{}".
+        return names_a_key or not others or any(line.lstrip().startswith(("{", "[")) for line in others)
+    if first.lstrip("[ \t")[:1] not in ("", "{") and not first.rstrip().endswith("}"):
+        return False  # It neither starts nor ends a record, so it is prose, which may go on to quote one.
+    return names_a_key and any(line.lstrip("[ \t").startswith("{") for line in head)
 
 
 def _is_record(line: str, fields: Fields) -> bool:
