@@ -32,7 +32,9 @@ class _LikeNeMos(click.Command):
 @click.option("--num-shards", type=click.IntRange(1), help="How many tars to write.")
 @click.option("--shard-size", help="Or the most in each: a size such as 1GB, or a count of clips.  [default: 500MB]")
 @click.option("--min-duration", type=float, help="Leave out clips shorter than this, in seconds.")
-@click.option("--max-duration", type=float, help="Leave out clips this long or longer.")
+@click.option(
+    "--max-duration", type=float, help="Leave out longer clips, and without buckets also those of this length."
+)
 @click.option("--skip-bad", is_flag=True, help="Leave out and list what cannot be read. Decodes every clip first.")
 @click.option("--rename", multiple=True, metavar="OLD=NEW", help="Rename a column.")
 @click.option("--drop", multiple=True, metavar="COLUMN", help="Leave out a column.")

@@ -24,7 +24,12 @@ _SHARED = [
     click.option("--nemo-layout", is_flag=True, help="Write the form that NeMo 1 reads."),
     click.option("--num-batches-per-tarfile", type=_COUNT, default=1000, show_default=True, help="With --nemo-layout."),
     click.option("--append", is_flag=True, help="Add to the pack in OUT."),
-    click.option("--workers", type=_COUNT, help="For checking the input, and for SentencePiece.  [default: all cores]"),
+    click.option(
+        "--workers",
+        type=_COUNT,
+        help="Processes that check the input, and SentencePiece's threads.  [default: one per core, but at most 32 "
+        "processes]",
+    ),
     click.option("--ray", metavar="ADDRESS", help="Run on a Ray cluster, whose nodes all see the input and OUT."),
     click.option("--part", metavar="I/N", help="Write only this job's shards. The last to end writes the metadata."),
     storage_option,

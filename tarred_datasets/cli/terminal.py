@@ -69,7 +69,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 storage_option = click.option(
     "--storage-options", type=_json, metavar="JSON", help="For remote files: fsspec's options, timeout and retries."
 )
-workers_option = click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core]")
+workers_option = click.option("--workers", type=click.IntRange(1), help="Processes.  [default: one per core, up to 32]")
 
 
 def dataset_options(command: Callable[..., None]) -> Callable[..., None]:

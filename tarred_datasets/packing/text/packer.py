@@ -174,7 +174,7 @@ def pack_text(
             lines. It is saved as `tokenizer.model` in the output.
         special_tokens: What goes around each text: `"own"` for what the tokenizer adds, `"eos"` or `"none"`. By default
             it is the tokenizer's own tokens if it ends a text with any, and otherwise BOS and EOS, as far as it has
-            them.
+            them. For NeMo's chunks, the default is `"none"`.
         field: A JSON key or Parquet column (dotted if nested), a TSV column counted from 0, or a name in a TSV header.
             By default it is the first that is not null of `text`, `messages`, `conversations` and `input_ids`. Without
             a tokenizer, `input_ids` and `tokens` come first. In TSV it is column 0.
