@@ -4,10 +4,10 @@ The first rank publishes `list.json`. The others say in `rank_N.json` which list
 a list that an earlier run left unfinished is published again under a new run, so old answers count for nothing.
 """
 
-import contextlib
 import json
 import os
 import secrets
+import stat
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tarred_datasets.errors import ShardError, WatchTimeout
-from tarred_datasets.storage.files import File, describe
+from tarred_datasets.storage.files import File
 from tarred_datasets.storage.patterns import TAR_SUFFIXES, PathLike, natural_key
 from tarred_datasets.storage.writing import whole_file
 
@@ -40,10 +40,8 @@ class Board:
         return self.folder / stamp.rpartition("/")[2]
 
     def holds(self, stamp: str) -> bool:
-        try:
-            return _stamp(describe(str(self.path(stamp)))) == stamp
-        except ShardError:
-            return False
+        file = _if_present(self.path(stamp))
+        return file is not None and _stamp(file) == stamp
 
     def read(self, name: str) -> dict[str, Any]:
         try:
@@ -132,12 +130,21 @@ def follow(board: Board, rank: int) -> Iterator[list[str]]:
         raise WatchTimeout(f"The first rank has published no list in {board.home}. Check that all ranks share it.")
 
 
+def _if_present(path: Path) -> File | None:
+    """None if the shard has been moved away. Any other fault is raised, or a shard could be lost or used twice."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ShardError(f"{str(path)!r} cannot be opened: {error.strerror}. Mend that, or move it away.") from None
+    return File(str(path), status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
 def _look(folder: Path, is_finished: Callable[[File], bool], verdicts: dict[File, bool]) -> None:
     """Bring `verdicts` up to date: whether each shard is finished, oldest first."""
-    files = []
-    for path in folder.glob("[!.]*"):
-        with contextlib.suppress(ShardError):  # It has just been moved.
-            files += [describe(str(path))] if path.name.lower().endswith(TAR_SUFFIXES) else []
+    paths = (path for path in folder.glob("[!.]*") if path.name.lower().endswith(TAR_SUFFIXES))
+    files = [file for file in map(_if_present, paths) if file is not None]
     files.sort(key=lambda file: (file.version, natural_key(file.location)))
     known = {file: verdicts[file] if file in verdicts else is_finished(file) for file in files}
     verdicts.clear()

@@ -74,6 +74,15 @@ def test_a_file_in_the_place_of_a_folder_to_write_to_is_named(tmp_path):
         next(iter(td.watch(tmp_path, state_dir=path)))
 
 
+def test_watch_does_not_take_a_shard_that_cannot_be_opened_for_one_that_was_moved(tmp_path):
+    write_tar(tmp_path / "a.tar", {"a.txt": b"a"})
+    (tmp_path / "moved.tar").symlink_to("gone")
+    assert [os.path.basename(path) for path in next(iter(td.watch(tmp_path)))] == ["a.tar"]
+    (tmp_path / "loop.tar").symlink_to("loop.tar")
+    with pytest.raises(td.ShardError, match=r"loop\.tar' cannot be opened: Too many levels"):
+        list(td.watch(tmp_path))
+
+
 @pytest.mark.parametrize("pattern", ["*/*.tar", "*/a.tar", "**/*.tar"])
 def test_a_glob_names_a_subfolder_that_it_may_not_read(tmp_path, monkeypatch, pattern):
     for name in ("open", "shut"):
