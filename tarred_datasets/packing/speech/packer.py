@@ -137,7 +137,7 @@ def pack(
         only_manifests: Write no tars.
         write_metadata: Write only `default_metadata.yaml`, with these settings.
         dry_run: Check and count the source, but write nothing.
-        workers: The number of processes, each of which writes whole shards. By default there is one for each core.
+        workers: The number of processes, each of which writes whole shards. By default, one for each core up to 32.
         ray: The address of a Ray cluster to run on, with the `ray` extra. Its nodes must all have this package, and see
             the input and the output.
         part: `"I/N"`, for job arrays: write every Nth shard. Parts may count from 0 or from 1, and the last to end
