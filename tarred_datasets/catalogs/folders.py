@@ -14,7 +14,7 @@ from tarred_datasets.catalogs.nemo.selection import Selection
 from tarred_datasets.catalogs.nemo.stored_catalog import StoredCatalog, describe_tars
 from tarred_datasets.catalogs.nemo.tars import ManifestTars
 from tarred_datasets.catalogs.sidecars import SidecarManifest, clips_of
-from tarred_datasets.errors import ManifestError, TarredError
+from tarred_datasets.errors import ManifestError, ShardError, TarredError, Unreachable
 from tarred_datasets.formats.shard_lists import ShardList, find_shards
 from tarred_datasets.formats.tar_index import index_of
 from tarred_datasets.formats.text_files import stream_lines
@@ -22,7 +22,7 @@ from tarred_datasets.storage import urls
 from tarred_datasets.storage.access import Storage
 from tarred_datasets.storage.files import OpenFiles
 from tarred_datasets.storage.member import Member
-from tarred_datasets.storage.patterns import MANIFESTS, Exact, Paths, natural_key
+from tarred_datasets.storage.patterns import MANIFESTS, SHARDS, Exact, Paths, natural_key
 
 WORK = ".tarred_pack"
 """The subfolder that a dataset has for as long as it is being packed."""
@@ -116,6 +116,8 @@ def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
         is_metadata = urls.base_name(files[0]).startswith("metadata")
         metadata, manifest = (files[0], None) if is_metadata else (None, text or dataset)
         homes = list(dict.fromkeys(urls.parent(file).removesuffix("/sharded_manifests") for file in files))
+        if len(homes) > 1:  # Further manifests of the same tars may be kept elsewhere.
+            homes = [home for home in homes if _has_shards(home, storage)] or homes
         dataset = homes[0] if len(homes) == 1 else homes
     elif text and (buckets := glob.glob(os.path.join(glob.escape(text), "bucket[0-9]*/"))):
         dataset = sorted(buckets, key=natural_key)
@@ -130,6 +132,15 @@ def locate(dataset: Paths, manifest: Paths | None, storage: Storage) -> Located:
         manifest = [own for own in found if own] or None
         metadata = None if manifest else _metadata_in(folders[0], storage)
     return Located(dataset, shards, manifest, metadata, storage)
+
+
+def _has_shards(folder: str, storage: Storage) -> bool:
+    try:
+        return bool(storage.locations(folder, SHARDS) if urls.is_local(folder) else storage.find(folder, SHARDS))
+    except Unreachable:
+        raise
+    except ShardError:
+        return False
 
 
 def _manifest_in(folder: str, storage: Storage) -> str | None:

@@ -79,7 +79,7 @@ def test_a_wrong_choice_is_refused_when_torchaudios_features_are_built():
             td.AudioToMFCCPreprocessor(**{name: value})
     for name, value in [("freq_width", 0.2), ("time_masks", 0.05)]:
         with pytest.raises(ValueError, match=f"^{name} must be a whole number"):
-            td.SpectrogramAugmentation(**{name: value})
+            td.SpectrogramAugmentation(freq_masks=1, **{name: value})
 
 
 @pytest.mark.slow

@@ -163,12 +163,14 @@ class SpectrogramAugmentation(nn.Module):
         import_torchaudio()
         if isinstance(time_width, float) and not 0 <= time_width <= 1:
             raise ValueError(f"time_width must be whole frames, or a fraction from 0 to 1, got {time_width}")
-        for name, width in (("freq_width", freq_width), ("rect_freq", rect_freq), ("rect_time", rect_time)):
-            if isinstance(width, float) and 0 < width < 1:
-                raise ValueError(f"{name} must be a whole number, got {width}. Only time_width may be a fraction.")
         self._freq_masks = arguments.whole("freq_masks", freq_masks, least=None)  # Below 0 means none, as in NeMo.
         self._time_masks = arguments.whole("time_masks", time_masks, least=None)
         self._rect_masks = arguments.whole("rect_masks", rect_masks, least=None)
+        widths = {"freq_width": freq_width} if self._freq_masks > 0 else {}
+        widths |= {"rect_freq": rect_freq, "rect_time": rect_time} if self._rect_masks > 0 else {}
+        for name, width in widths.items():
+            if isinstance(width, float) and 0 < width < 1:
+                raise ValueError(f"{name} must be a whole number, got {width}. Only time_width may be a fraction.")
         self._freq_width = freq_width
         self._time_width = time_width
         self._rect = (rect_freq, rect_time)

@@ -224,7 +224,7 @@ class Loader:
         return len(self._schedule()) - self._taken
 
     def __len__(self) -> int:
-        """This rank's exact steps in a whole epoch, the same in every epoch."""
+        """This rank's exact steps in a whole epoch, the same in every epoch. After a resume, see `steps_left`."""
         return self._timeline.length(self._seat())
 
     def set_epoch(self, epoch: int) -> None:

@@ -32,17 +32,33 @@ _DOUBTFUL_VALUES = 8000  # Half a second at 16 kHz.
 
 
 def gather_samples(source: Any, columns: Sequence[str] | None, gathered: Gathered) -> None:
+    # One of our datasets. To import their class would import torch.
+    traits = getattr(source, "engine_traits", None)
+    if traits and traits.endless:
+        raise _for_training(source)
+    is_decoded = traits and traits.sample_rate  # Its transform may add the rate, so a sample is tried.
     for number, sample in enumerate(_iterate(source)):
+        if is_decoded and columns is None and isinstance(sample, tuple) and not hasattr(sample, "_asdict"):
+            raise _for_training(source)
         with gathered.line_at(place := f"sample {number}"):
             record = gathered.renamed(_named(sample, columns))
             if not gathered.skips(record):
                 _add(record, number, place, gathered)
+        if number == 0 and gathered.faults and is_decoded:
+            raise _for_training(source)
         # A Loader, whose class would import torch. Its collate_fn may make each batch a sample, so one is tried.
         if number == 0 and gathered.faults and hasattr(type(source), "steps_left"):
             raise ValueError(
                 "A Loader gives batches for training, and its first cannot be packed as a sample. Give the paths that "
                 f"it reads, or dicts with 'audio' and 'sample_rate'. The fault was in {gathered.faults[0]}"
             )
+
+
+def _for_training(dataset: object) -> ValueError:
+    return ValueError(
+        f"This {type(dataset).__name__} gives samples for training, without a rate. Give the paths that it reads. "
+        "To pack the decoded audio, give dicts with 'audio' and 'sample_rate'."
+    )
 
 
 def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
@@ -77,13 +93,6 @@ def _add(record: Record, number: int, place: str, gathered: Gathered) -> None:
 
 
 def _iterate(source: Any) -> Iterable[Any]:
-    # One of our datasets. To import their class would import torch.
-    traits = getattr(source, "engine_traits", None)
-    if traits and (traits.sample_rate or traits.endless):
-        raise ValueError(
-            f"This {type(source).__name__} gives samples for training, without a rate. Give the paths that it reads. "
-            "To pack the decoded audio, give dicts with 'audio' and 'sample_rate'."
-        )
     if hasattr(source, "cast_column") and not isinstance(source, Mapping):  # Undecoded, audio is packed as stored.
         audio = importlib.import_module("datasets").Audio
         for name, feature in (source.features or {}).items():

@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import LABELS, RATE, corpus, peer, write_lines
+from helpers import LABELS, RATE, corpus, peer, tarred, write_lines
 
 import tarred_datasets as td
 
@@ -26,6 +26,13 @@ def test_an_unknown_word_turns_normalisation_off_with_a_warning(word):
 def test_a_negative_number_of_masks_means_none():
     peer("torchaudio")
     masks = td.SpectrogramAugmentation(freq_masks=-1, time_masks=-1, rect_masks=-1)
+    assert masks(torch.ones(1, 8, 8), torch.tensor([8])).all()
+
+
+@pytest.mark.slow
+def test_the_width_of_masks_that_are_not_used_may_be_anything():
+    peer("torchaudio")
+    masks = td.SpectrogramAugmentation(freq_masks=0, freq_width=0.5, rect_masks=0, rect_freq=0.5)
     assert masks(torch.ones(1, 8, 8), torch.tensor([8])).all()
 
 
@@ -55,6 +62,23 @@ def test_multi_label_validation_needs_no_training_manifest(tmp_path):
     config = {"train_ds": section | {"manifest_filepath": str(tmp_path / "gone.json")}, "validation_ds": section}
     with pytest.warns(UserWarning, match="numbered by its own lines.*gone.json"):
         assert next(iter(td.from_config(config, "validation_ds")))[2].tolist() == [[1, 0], [1, 0]]
+
+
+def test_a_pattern_may_name_manifests_in_a_folder_without_tars(tmp_path):
+    data = corpus(tmp_path / "a", [3])
+    write_lines(tmp_path / "a" / "m.json", data.lines[:2])
+    write_lines(tmp_path / "b" / "m.json", data.lines[2:])
+    tarred("unpack", f"{tmp_path}/*/m.json", tmp_path / "out")
+    assert len(list((tmp_path / "out").rglob("*.wav"))) == 3
+
+
+def test_a_dataset_whose_transform_gives_dicts_with_rates_is_packed(tmp_path):
+    def as_dict(sample, context):
+        return {"audio": sample[0].numpy(), "sample_rate": RATE, "text": "a"}
+
+    data, out = corpus(tmp_path / "a", [3]), tmp_path / "out"
+    td.pack(td.TarredAudioToCharDataset(data.tars, data.manifest, LABELS, RATE, transform=as_dict), out, 1, workers=1)
+    assert len(td.ASRAudioText(out / "tarred_audio_manifest.json")) == 3
 
 
 def test_the_null_device_is_an_empty_manifest(tmp_path):
