@@ -32,8 +32,10 @@ def build(request: Request) -> Loader | dict[str, Loader]:
     overridden: dict[str, Any] = {}
     if get("bucket_batch_size"):
         overridden = dict.fromkeys(("batch_size", "batch_duration", "quadratic_duration"))
-    if not get("batch_duration"):  # It only changes how that cap counts, so NeMo ignores it.
-        overridden["quadratic_duration"] = None
+        section.pass_over(overridden, "beside bucket_batch_size")
+    elif not get("batch_duration"):  # It only changes how that cap counts, so NeMo ignores it.
+        overridden = {"quadratic_duration": None}
+        section.pass_over(overridden, "without batch_duration")
     fields = section.given(names("text_field lang_field"))
     key = data_key(section, ("input_cfg", "shar_path", "cuts_path", "manifest_filepath"))
     if key == "input_cfg":

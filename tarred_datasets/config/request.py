@@ -137,6 +137,9 @@ class Request:
         }
         if technique not in techniques:
             raise self.section.error(f"concat_sampling_technique must be one of {list(techniques)}, got {technique!r}.")
+        for key, needs in (("concat_sampling_probabilities", "random"), ("concat_sampling_temperature", "temperature")):
+            if technique != needs:
+                self.section.pass_over([key], f"unless concat_sampling_technique is {needs}")
         options = techniques[technique] | {"seed": get("concat_sampling_seed")}
         if (scale := get("concat_sampling_scale", 1)) != 1:
             if "epoch_size" in self.steering:

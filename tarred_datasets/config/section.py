@@ -143,6 +143,12 @@ class Section:
         if inert:
             logger.info("In %s, these keys have no effect here: %s", self, ", ".join(inert))
 
+    def pass_over(self, keys: Collection[str], because: str) -> None:
+        """Account for known keys that the value of another makes void."""
+        if void := [key for key in keys if self.peek(key) is not None]:
+            self.account |= dict.fromkeys(void, "has no effect here")
+            logger.info("In %s, these keys have no effect %s: %s", self, because, ", ".join(void))
+
     def _written_keys(self) -> dict[str, Any]:
         """Each key, and how the node spells it. `ds_item` is NeMo's other name for `manifest_filepath`."""
         written = {str(key): key for key in self.node}

@@ -53,7 +53,7 @@ def attach_to_nemo(
     is_prompted = model.cfg.get("prompt_format") and hasattr(model, "prompt")
     tokenizer = model.prompt if is_prompted else getattr(model, "tokenizer", None)
     for section, stage in (("train_ds", "train"), ("validation_ds", "validation"), ("test_ds", "test")):
-        if model.cfg.get(section) and any(model.cfg[section].get(key) for key in _DATA_KEYS):
+        if model.cfg.get(section) and _names_data(model.cfg[section]):
             built = from_config(model.cfg, section, tokenizer=tokenizer, transform=transform, collate_fn=collate_fn)
             if isinstance(built, dict):
                 setattr(model, f"_{stage}_names", [f"{name}_" for name in built])
@@ -61,6 +61,13 @@ def attach_to_nemo(
             setattr(model, f"_{stage}_dl", built)
     model._validation_step_outputs = model._test_step_outputs = None  # NeMo shapes them by the number of loaders.
     add_callback(trainer, _Schedule())
+
+
+def _names_data(section: Any) -> bool:
+    """Tars with no key for a manifest hold their own transcripts. A null manifest means that there is no data."""
+    if any(section.get(key) for key in _DATA_KEYS):
+        return True
+    return "manifest_filepath" not in section and bool(section.get("tarred_audio_filepaths"))
 
 
 def _nemos_own_length(model: Any) -> int | None:

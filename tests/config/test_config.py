@@ -100,6 +100,23 @@ def test_plan_shows_how_each_key_was_understood(prepared):
     assert report["ranks"][0]["steps"] == report["ranks"][0]["samples"] > 1
 
 
+@pytest.mark.parametrize(
+    ("keys", "void"),
+    [
+        ({"use_lhotse": True, "bucket_duration_bins": [9], "bucket_batch_size": [2]}, "batch_size"),
+        ({"use_lhotse": True, "quadratic_duration": 15}, "quadratic_duration"),
+        ({"is_concat": True, "concat_sampling_probabilities": [1.0]}, "concat_sampling_probabilities"),
+    ],
+)
+def test_a_key_that_another_makes_void_is_not_reported_as_used(parts, tmp_path, keys, void):
+    own = section(parts[0], batch_size=4) | keys
+    if "is_concat" in keys:
+        own |= {key: [own[key]] for key in ("manifest_filepath", "tarred_audio_filepaths")}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump({"train_ds": own}))
+    account = json.loads(tarred("plan", tmp_path / "c.yaml", "--json").stdout)["keys"]
+    assert account[void] == "has no effect here"
+
+
 def test_a_whole_model_file_needs_only_what_the_section_uses(parts, tmp_path, caplog):
     own = section(parts[0], labels="${model.labels}", sample_rate=None, batch_size="???", return_sample_id=True)
     own |= {"val_loss_idx": "???", "bucketing_strategy": "synced_randomized", "normalize": True, "shard_strategy": "x"}

@@ -151,3 +151,13 @@ def test_samples_are_those_of_nemos_loader(data, tmp_path):
         theirs = model._setup_dataloader_from_config(OmegaConf.create(section))
         ours = td.from_config(config | {"train_ds": section})
         assert clips_and_tokens(prompted(ours)) == clips_and_tokens(prompted(theirs)), keys
+
+
+def test_attach_to_nemo_sees_a_section_whose_tars_hold_its_transcripts(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+    write_tar(tmp_path / "a.tar", {"a.wav": encode(noise(RATE)), "a.txt": b"one"})
+    tars = {"is_tarred": True, "tarred_audio_filepaths": str(tmp_path / "a.tar")}
+    config = OmegaConf.create({"train_ds": tars | {"labels": LABELS, "batch_size": 1, "sample_rate": RATE}})
+    model = SimpleNamespace(_trainer=lightning.Trainer(logger=False), _train_dl=None, cfg=config)
+    td.attach_to_nemo(model)
+    assert len(model._train_dl.dataset) == 1
