@@ -90,7 +90,7 @@ class LhotseFilters:
     def _by_status(self, dataset: LhotseStyleDataset) -> dict[str, Mask]:
         """A line without a status passes. A source's tag stands for the status of all its lines."""
         if _STATUS in dataset.tags or _STATUS not in dataset.rows.column_names:
-            is_kept = dataset.tags.get(_STATUS, self._status) == self._status
+            is_kept = dataset.tags.get(_STATUS) in (None, self._status)
             return {} if is_kept else {"keep": np.zeros(len(dataset.rows), bool)}
         column = dataset.rows.whole_column(_STATUS)
         if column.type == pa.large_string():

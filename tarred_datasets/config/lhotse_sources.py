@@ -14,7 +14,7 @@ from tarred_datasets.config import lhotse_keys, mix_keys, speech_sections
 from tarred_datasets.config.document import parse
 from tarred_datasets.config.lhotse_augment import lhotse_augmentor
 from tarred_datasets.config.lhotse_filters import LhotseFilters
-from tarred_datasets.config.request import Request, as_list, unless_empty
+from tarred_datasets.config.request import Request, as_list, paired, unless_empty
 from tarred_datasets.config.section import Section, names
 from tarred_datasets.datasets.speech.lhotse_batches import LhotseStyleDataset
 from tarred_datasets.datasets.speech.prompted import PromptedDataset
@@ -38,6 +38,10 @@ def data_key(section: Section, keys: Sequence[str]) -> str:
             warnings.warn(f"In {section}, {key} is ignored since {first} is set, as it is in NeMo.", stacklevel=1)
             section.account[key] = "has no effect here"
     return first
+
+
+def _has_weight(entry: Any) -> bool:
+    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[1], int | float)
 
 
 class LhotseSources:
@@ -114,7 +118,7 @@ class LhotseSources:
             if odd := [entry for entry, _ in entries if len(as_list(entry)) not in (1, 2)]:
                 raise section.error(f"each entry of {key} must be a path or [path, weight], got {odd[0]!r}.")
         else:
-            entries = self._request.paired(key, "tarred_audio_filepaths")
+            entries = paired(section, key, "tarred_audio_filepaths")
         return [unless_empty(self.dataset, key, as_list(entry)[0], tars, fields) for entry, tars in entries]
 
     def weighed(
@@ -180,11 +184,12 @@ class LhotseSources:
             if isinstance(paths, list):
                 return self.weighed(paths, self.each(item, key, fields), finite)
             return self.dataset(key, paths, None, fields)
-        if not item.get("manifest_filepath") or (kind == "nemo_tarred" and not item.get("tarred_audio_filepaths")):
+        manifests, tars = item.get("manifest_filepath"), item.get("tarred_audio_filepaths")
+        if not manifests or (kind == "nemo_tarred" and not tars):
             raise item.error("it needs manifest_filepath, and as nemo_tarred also tarred_audio_filepaths.")
-        return self.dataset(
-            "manifest_filepath", item.get("manifest_filepath"), item.get("tarred_audio_filepaths"), fields
-        )
+        if any(map(_has_weight, as_list(manifests))):
+            return self.weighed(manifests, self.each(item, "manifest_filepath", fields), finite)
+        return self.dataset("manifest_filepath", manifests, tars, fields)
 
     def _shared(self) -> dict[str, Any]:
         if self._options is None:

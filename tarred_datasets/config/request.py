@@ -163,15 +163,14 @@ class Request:
             stems = [stem if stems.count(stem) == 1 else f"{stem}_{number}" for number, stem in enumerate(stems)]
         return stems
 
-    def paired(self, first: str, second: str) -> list[tuple[Any, Any]]:
-        """The entries of two parallel list keys. The second may be absent."""
-        firsts, seconds = as_list(self.section.get(first)), self.section.get(second)
-        seconds = [None] * len(firsts) if seconds is None else as_list(seconds)
-        if len(firsts) != len(seconds):
-            raise self.section.error(
-                f"{first} has {len(firsts)} entries, but {second} has {len(seconds)}. They must pair up."
-            )
-        return list(zip(firsts, seconds, strict=True))
+
+def paired(section: Section, first: str, second: str) -> list[tuple[Any, Any]]:
+    """The entries of two parallel list keys. The second may be absent."""
+    firsts, seconds = as_list(section.get(first)), section.get(second)
+    seconds = [None] * len(firsts) if seconds is None else as_list(seconds)
+    if len(firsts) != len(seconds):
+        raise section.error(f"{first} has {len(firsts)} entries, but {second} has {len(seconds)}. They must pair up.")
+    return list(zip(firsts, seconds, strict=True))
 
 
 def unless_empty(make: Callable[..., D], *args: Any, **options: Any) -> D | None:

@@ -9,7 +9,7 @@ from tarred_datasets.audio.augment.augmentor import AudioAugmentor
 from tarred_datasets.catalogs.nemo.labels import ASRSpeechLabel, label_keys, sort_labels
 from tarred_datasets.catalogs.nemo.parsing import read_manifest
 from tarred_datasets.config import lhotse_keys, mix_keys
-from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, unless_empty
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, as_list, paired, unless_empty
 from tarred_datasets.config.section import Keys, Section, names
 from tarred_datasets.config.tokenizers import speech_tokenizer
 from tarred_datasets.datasets.base import TarredDataset
@@ -218,7 +218,7 @@ def _training_pieces(request: Request) -> list[Any] | None:
 
 def _entries(request: Request, tarred: bool) -> list[tuple[Any, Any]]:
     if tarred:
-        return request.paired("manifest_filepath", "tarred_audio_filepaths")
+        return paired(request.section, "manifest_filepath", "tarred_audio_filepaths")
     return [(manifest, None) for manifest in as_list(request.section.get("manifest_filepath"))]
 
 

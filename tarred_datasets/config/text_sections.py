@@ -8,7 +8,7 @@ from typing import Any
 
 from tarred_datasets.catalogs.tokens.metadata import FORMAT_VERSION, Metadata
 from tarred_datasets.config import mix_keys
-from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request
+from tarred_datasets.config.request import COMMON, CONCAT_KEYS, Request, paired
 from tarred_datasets.config.section import Keys, names
 from tarred_datasets.config.tokenizers import text_tokenizer
 from tarred_datasets.datasets.base import TarredDataset
@@ -52,7 +52,7 @@ def build(request: Request, kind: str) -> Loader | dict[str, Loader]:
         raise section.error(f"{key} is not set. Name the data, and check use_tarred_dataset.")
     several = isinstance(get(key), list)
     other = "tar_files" if tarred else "tgt_file_name"
-    entries = request.paired(key, other) if several else [(get(key), get(other))]
+    entries = paired(request.section, key, other) if several else [(get(key), get(other))]
     datasets: list[TarredDataset] = []
     for (first, second), prepend_id in zip(entries, _prepend_ids(request, tokenizers[0], len(entries)), strict=True):
         options: dict[str, Any] = request.dataset_options() | {"shuffle_n": int(request.shuffle)}

@@ -99,11 +99,31 @@ def test_only_lines_with_the_status_to_keep_or_with_none_are_kept(tmp_path, odd)
     assert [numbers(load(files(data) | keys)) for keys in ({}, {"keep": "fail"})] == [[1, 4], [2, 4]]
 
 
+def test_a_null_tag_hides_the_status_and_drops_no_line(tmp_path):
+    data = clips(tmp_path, *((0.125, 1, {"validation_status": status}) for status in ("pass", "fail")))
+    assert numbers(load({"input_cfg": [source(data, tags={"validation_status": None})]})) == [0, 1]
+
+
 def test_null_durations_are_measured_and_counted_with_the_others(tmp_path):
     null = {"duration": None}
     data = clips(tmp_path, (0.125, 1, null), (0.25, 1, null), (1, 1, null), (1, 1))
     loader = load(files(data) | {"min_duration": 0.2, "max_duration": 0.5, "truncate_duration": False})
     assert (numbers(loader), dropped(loader)) == ([1], {"min_duration": 1, "max_duration": 2})
+
+
+def weighted(*pairs):
+    """The keys that list corpora, each with its weight."""
+    return {
+        "manifest_filepath": [[str(data.manifest), weight] for data, weight in pairs],
+        "tarred_audio_filepaths": [[files(data)["tarred_audio_filepaths"]] for data, _ in pairs],
+    }
+
+
+def test_a_source_may_weigh_its_manifests_as_a_section_does(tmp_path):
+    many, few = clips(tmp_path / "a", *[(0.125, 1)] * 6), clips(tmp_path / "b", *[(0.125, 1)] * 2, first=6)
+    keys = weighted((many, 1), (few, 3))
+    for form in (keys, {"input_cfg": [{"type": "nemo_tarred"} | keys]}):
+        assert numbers(load(form))[2:] == [6, 6, 6, 7, 7, 7]
 
 
 def test_force_finite_reads_every_line_once_whatever_the_weights(tmp_path):
@@ -230,10 +250,8 @@ def cases(folder):
     return {str(keys): files(big) | keys for keys in over_one_source} | {
         "null durations": files(unmeasured) | {"min_duration": 0.25, "max_duration": 0.75},
         "loose": {"manifest_filepath": str(loose), "max_tps": TPS} | BINS,
-        "weighted manifests": {
-            "manifest_filepath": [[str(big.manifest), 1], [str(small.manifest), 9]],
-            "tarred_audio_filepaths": [[files(data)["tarred_audio_filepaths"]] for data in (big, small)],
-        },
+        "weighted manifests": weighted((big, 1), (small, 9)),
+        "weighted manifests of a source": {"input_cfg": [{"type": "nemo_tarred"} | weighted((big, 1), (small, 9))]},
         "sources": {"input_cfg": [source(big), source(small, text_field="other")], "max_tps": 8},
         "weighted group": group(source(big, weight=1), source(small, weight=9)) | {"reweight_temperature": 0.5},
         "status as a tag": group(source(big, **failed), source(small, **passed)),

@@ -77,7 +77,7 @@ def test_masking_models_get_nemos_samples(tmp_path, way, extra):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("noisy", [False, True])
 def test_noise_batches_equal_nemos_where_nothing_is_drawn(tmp_path, way, noisy):
-    # With noise, NeMo's Lhotse path can stack only clips of one length.
+    # NeMo's Lhotse path lets noise run on into the padding, so there the clips have one length.
     seconds = [0.5] * 5 if way == "lhotse" and noisy else [0.375, 1.25, 1.0, 1.5, 0.75]
     manifest = noise_manifest(tmp_path, noise(RATE // 4, 50)) if noisy else None
     model = model_of(DENOISING, train_ds=sections(tmp_path, seconds)[way] | {"noise_manifest": manifest})
