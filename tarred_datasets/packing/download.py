@@ -159,6 +159,8 @@ def _fetch(remote: Remote, path: Path, digest: str | None, earlier: list[Path], 
             for other in earlier:
                 if other != partial:
                     other.unlink(missing_ok=True)
+            if not remote.facts.version and digest is None:  # Nothing would show that the object has changed since.
+                partial.unlink(missing_ok=True)
             with open(partial, "ab") as out:
                 start = out.tell() if out.tell() <= size else out.truncate(0)
                 task = shown.add_task(ascii(path.name)[1:-1], total=size if size >= 0 else None, completed=start)

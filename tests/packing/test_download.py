@@ -47,6 +47,20 @@ def test_a_broken_download_resumes_unless_the_object_has_changed(server, tmp_pat
         assert not list((tmp_path / out).glob("*.partial"))
 
 
+@pytest.mark.parametrize(("has_checksum", "start"), [(False, 0), (True, 150_000)])
+def test_without_a_version_only_a_checksum_lets_a_download_resume(server, tmp_path, has_checksum, start):
+    server.versions, faults = False, iter([None, "drop"])
+    server.fault = lambda name, start: next(faults, 404)
+    with pytest.raises(td.ShardError, match="1 of 1 downloads failed"):
+        td.download(f"{server.url}/a/x_0.bin", tmp_path / "out")
+    content = FILES["a/x_0.bin"] if has_checksum else os.urandom(300_000)
+    (server.folder / "a/x_0.bin").write_bytes(content)
+    server.fault = lambda name, start: None
+    checksums = {"x_0.bin": hashlib.sha256(content).hexdigest()} if has_checksum else None
+    (path,) = td.download(f"{server.url}/a/x_0.bin", tmp_path / "out", checksums=checksums)
+    assert (Path(path).read_bytes(), server.sent[-1][1]) == (content, start)
+
+
 def test_the_command_checks_sums_and_overwrites_nothing(server, tmp_path):
     sums = tmp_path / "SUMS"
     sums.write_text(f"{hashlib.sha256(FILES['a/x_0.bin']).hexdigest()}  x_0.bin\r\n{'0' * 32} *x_1.bin\r\n")
