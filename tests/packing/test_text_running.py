@@ -197,6 +197,18 @@ class Shifted(Bytes):
         return [token ^ 1 for token in text.encode()]
 
 
+@pytest.mark.parametrize("folders", [["own"], ["own", "twin"], ["twin", "own"]])
+def test_a_foreign_tar_is_refused_among_any_number_of_packs(tmp_path, source, folders):
+    own, _ = pack(source, tmp_path / "own"), pack(source, tmp_path / "twin")
+    other = pack(source, tmp_path / "other", tokenizer=Shifted())
+    data = [tmp_path / folder for folder in folders]
+    assert sum(1 for _ in td.TokenDataset(data, 64)) > len(own.shards)
+    shutil.copy(other.shards[1], own.shards[1])
+    shutil.rmtree(tmp_path / "own/tarred_index")
+    with pytest.raises(td.ConfigError, match=r"own/tokens_1.tar is not a tar that .*own/metadata.json describes"):
+        list(td.TokenDataset(data, 64))
+
+
 @pytest.mark.parametrize("kind", CLASSES)
 @pytest.mark.parametrize("has_index", [True, False])
 def test_the_tars_of_another_pack_are_refused_and_any_of_its_own_load(tmp_path, source, kind, has_index):

@@ -25,11 +25,15 @@ _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])
 
 
 class TokenFiles(NamedTuple):
-    """`indexes` has Megatron's `.idx` for each `.bin` that has one. `metadata` is there if all files are one pack."""
+    """`indexes` has Megatron's `.idx` for each `.bin` that has one. `metadata` is there if all files are one pack.
+
+    `listed` has, for each tar of a pack that was named, that pack's metadata and the tar's place in it.
+    """
 
     files: list[File]
     indexes: dict[File, File]
     metadata: Metadata | None
+    listed: dict[File, tuple[Metadata, int]]
     omissions: Omissions
 
 
@@ -73,7 +77,8 @@ def find_token_files(data: Paths, storage: Storage, field: str | None) -> TokenF
     if not packs and is_tar(files[0]):
         _metadata_at(urls.parent(files[0].address), storage)  # It refuses the tars of sentence pairs.
     whole = next((metadata for metadata, tars in packs.items() if metadata.kind and tars == files), None)
-    return TokenFiles(files, indexes, whole, omissions)
+    listed = {tar: (metadata, place) for metadata, tars in packs.items() for place, tar in enumerate(tars)}
+    return TokenFiles(files, indexes, whole, listed, omissions)
 
 
 def _items(data: Paths) -> Iterator[str]:

@@ -64,7 +64,7 @@ class TokenStream:
         self._storage = storage
         self._strict = strict
         self._options = TokenOptions.checked(field, dtype, eos_id, trust_pickle)
-        self.files, self._indexes, self.metadata, omissions = find_token_files(data, storage, field)
+        self.files, self._indexes, self.metadata, self._listed, omissions = find_token_files(data, storage, field)
         self._group_starts = group_starts(self.files)
         self._groups: Recent[int, FileGroup] = Recent(_RECENT_GROUPS)
 
@@ -116,8 +116,9 @@ class TokenStream:
         if (known := self._groups.get(number)) is not None:
             return known
         first, stop = self._group_starts[number : number + 2]
-        if self.metadata is not None:
-            self.metadata.confirm_tar(index_of(self.files[first], self._storage), first)
+        if listed := self._listed.get(self.files[first]):  # A tar is a group by itself.
+            metadata, place = listed
+            metadata.confirm_tar(index_of(self.files[first], self._storage), place)
         group = self._group(number)
         planned, found = np.diff(self.bounds[first : stop + 1]), np.diff(group.table.borders[group.first_parts])
         if len(wrong := np.flatnonzero(planned != found)):

@@ -41,8 +41,8 @@ class TokenDataset(TarredDataset):
     the same keys. The labels are not shifted, since the model does that. They are -100 on padding, on the masked turns
     of a chat, and under `packing="documents"` on each document's first token.
 
-    An epoch has each token in just one row. It shuffles by default, and the rows then differ by epoch and seed. For
-    evaluation, give the Loader `shuffle=False`.
+    An epoch has each token in just one row, apart from rows that are repeated to give all ranks equal steps. It
+    shuffles by default, and the rows then differ by epoch and seed. For evaluation, give the Loader `shuffle=False`.
 
     Args:
         data: A folder, patterns or a list of token files, or a folder that `pack_text` wrote. Pickles, `.pt`, JSON,
