@@ -54,7 +54,10 @@ class ShardCheck:
         linked = {index.starts[at] for at in range(files_count, len(index.names)) if users[at]}
         names_by_start = dict(zip(index.starts[:files_count], index.names, strict=False))
         stored = stored_index.load(self.shard, self.storage)
-        sums = dict(zip(stored.names, stored.checksums, strict=True)) if stored and stored.checksums else {}
+        sums: dict[str, dict[int, int | None]] = {}  # By name and then by start, since a name may be repeated.
+        if stored and stored.checksums:
+            for name, start, checksum in zip(stored.names, stored.starts, stored.checksums, strict=True):
+                sums.setdefault(name, {})[start] = checksum
         result.has_checksums = bool(sums)
         if stored is None and os.path.isfile(unread := stored_index.location_of(self.shard.location)):
             found.append(
@@ -68,7 +71,8 @@ class ShardCheck:
         for at, place in enumerate(zip(index.names, index.starts, index.sizes, strict=True)):
             member = Member(files, index.file, *place)
             lines = [own for own in users[at] if not own.skipped]
-            packed = sums.get(member.name if at < files_count else names_by_start[member.start])
+            by_start = sums.get(member.name if at < files_count else names_by_start[member.start], {})
+            packed = by_start.get(member.start, next(reversed(by_start.values()), None))  # It may have moved.
             if packed is not None and member.checksum() != packed:
                 message = f"{member} has changed since it was packed."
                 numbers = [own.line for own in lines] or [-1]

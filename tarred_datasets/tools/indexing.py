@@ -1,5 +1,6 @@
 """Indexes and the catalog of existing tars, made ahead of time."""
 
+import warnings
 from functools import partial
 
 from tarred_datasets.catalogs.folders import Located
@@ -71,6 +72,12 @@ def _store(storage: Storage, take_checksums: bool, shard: File) -> int | str:
     members = index.names, index.starts, index.sizes
     # The checksums from packing are the only witness of later damage, so they are never taken again.
     checksums = old.checksums if old and (old.names, old.starts, old.sizes) == members else None
+    if checksums is None and old and old.checksums:
+        warnings.warn(
+            f"{shard.location!r} has other members than when its checksums were taken, so those are dropped. If you "
+            "did not mean to change it, restore it and its index.",
+            stacklevel=1,
+        )
     if checksums is None and take_checksums:
         with OpenFiles() as files:
             checksums = [Member(files, index.file, *member).checksum() for member in zip(*members, strict=True)]

@@ -19,6 +19,7 @@ from helpers import (
     loose,
     noise,
     read_lines,
+    tarred,
     write_lines,
     write_tar,
 )
@@ -213,3 +214,20 @@ def test_loose_token_files_are_not_called_damaged_or_missing(tmp_path, name, giv
 
 def test_a_tar_that_is_named_like_a_token_file_is_a_tar(tmp_path):
     assert verify(write_tar(tmp_path / "a.dat", {"a.wav": encode(noise(99))})) == set()
+
+
+def test_members_of_one_name_keep_their_own_checksums(tmp_path):
+    write_tar(tmp_path / "0.tar", [("a.txt", b"one"), ("a.txt", b"two")])
+    assert command("index", tmp_path, "--checksums").exit_code == 0
+    assert [kind for kind, _ in verify(tmp_path)] == ["duplicate"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_indexing_says_when_it_drops_checksums(tmp_path, workers):
+    for number in range(2):
+        write_tar(tmp_path / f"{number}.tar", {f"{number}.txt": b"one"})
+    assert "checksums" not in tarred("index", tmp_path, "--checksums").stderr
+    write_tar(tmp_path / "1.tar", {"other.txt": b"two"})
+    said = tarred("index", tmp_path, "--workers", workers).stderr
+    assert "1.tar' has other members than when its checksums were taken" in said
+    assert "0.tar" not in said
