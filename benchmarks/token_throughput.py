@@ -201,7 +201,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
-    parser.add_argument("--turns", type=int, default=5, help="counted turns of each contender; at most 3 on pickles")
+    parser.add_argument("--turns", type=int, default=25, help="counted turns of each one; at most 3 on pickles")
     parser.add_argument("--seconds", type=float, default=0.3, help="the least length of a turn")
     arguments = parser.parse_args()
     for part in arguments.parts:
