@@ -81,7 +81,7 @@ def compare(format: str, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=["flac", "flac-ffmpeg"], choices=["flac", "flac-ffmpeg", "wav"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     options = parser.parse_args()
     quieten()
     describe_machine(["torch", "soundfile"])
