@@ -14,7 +14,7 @@ from tarred_datasets.cli.terminal import plain, storage_option
 @click.option("--workers", type=click.IntRange(1), default=8, show_default=True, help="Downloads at once.")
 @storage_option
 def download(**options: Any) -> None:
-    """Fetch the URLs or patterns SOURCES into the folder OUT. Run it again to resume.
+    """Fetch the URLs or patterns SOURCES into the folder OUT. Run it again to fetch what is missing.
 
     \b
     Examples:

@@ -45,7 +45,7 @@ def download(
     """Fetch many URLs into a folder at once.
 
     Sizes are checked, and no file is overwritten. Running it again keeps the finished files and resumes the partial
-    ones. Several processes may run it at the same time.
+    ones, where a checksum or the server's ETag or date would show a change. Several processes may run it at once.
 
     Args:
         sources: A URL or a pattern of URLs, or a list of them.

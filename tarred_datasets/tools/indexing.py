@@ -75,7 +75,7 @@ def _store(storage: Storage, take_checksums: bool, shard: File) -> int | str:
     if checksums is None and old and old.checksums:
         warnings.warn(
             f"{shard.location!r} has other members than when its checksums were taken, so those are dropped. If you "
-            "did not mean to change it, restore it and its index.",
+            "did not mean to change it, restore it and its index from a backup.",
             stacklevel=1,
         )
     if checksums is None and take_checksums:
