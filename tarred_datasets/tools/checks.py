@@ -54,10 +54,10 @@ class ShardCheck:
         linked = {index.starts[at] for at in range(files_count, len(index.names)) if users[at]}
         names_by_start = dict(zip(index.starts[:files_count], index.names, strict=False))
         stored = stored_index.load(self.shard, self.storage)
-        sums: dict[str, dict[int, int | None]] = {}  # By name and then by start, since a name may be repeated.
+        sums, placed = {}, {}  # Its place tells a member from others of its name. One that has moved has only the name.
         if stored and stored.checksums:
-            for name, start, checksum in zip(stored.names, stored.starts, stored.checksums, strict=True):
-                sums.setdefault(name, {})[start] = checksum
+            sums = dict(zip(stored.names, stored.checksums, strict=True))
+            placed = dict(zip(zip(stored.names, stored.starts, strict=True), stored.checksums, strict=True))
         result.has_checksums = bool(sums)
         if stored is None and os.path.isfile(unread := stored_index.location_of(self.shard.location)):
             found.append(
@@ -71,8 +71,8 @@ class ShardCheck:
         for at, place in enumerate(zip(index.names, index.starts, index.sizes, strict=True)):
             member = Member(files, index.file, *place)
             lines = [own for own in users[at] if not own.skipped]
-            by_start = sums.get(member.name if at < files_count else names_by_start[member.start], {})
-            packed = by_start.get(member.start, next(reversed(by_start.values()), None))  # It may have moved.
+            name = member.name if at < files_count else names_by_start[member.start]
+            packed = placed.get((name, member.start), sums.get(name))
             if packed is not None and member.checksum() != packed:
                 message = f"{member} has changed since it was packed."
                 numbers = [own.line for own in lines] or [-1]
